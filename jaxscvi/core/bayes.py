@@ -1,0 +1,80 @@
+"""The paper's Bayes factor for "this gene is higher in group A than in group B"."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxscvi.core.cells import Cells
+from jaxscvi.core.posterior import decode, rho_under_batches
+from jaxscvi.core.vae import VAE, Posterior, Variables
+
+_CHUNK_ENTRIES = 2**20
+
+
+class BayesFactors(NamedTuple):
+    """Per gene: `P(rho_A > rho_B)`, its log-odds, and each group's mean `rho`."""
+
+    probability: Array
+    log_odds: Array
+    mean_a: Array
+    mean_b: Array
+
+
+@partial(jax.jit, static_argnames=("vae", "n_pairs", "batch_correction"))
+def bayes_factors(
+    vae: VAE,
+    variables: Variables,
+    key: Array,
+    a: tuple[Posterior, Cells],
+    b: tuple[Posterior, Cells],
+    n_pairs: int = 5000,
+    batch_correction: bool = True,
+) -> BayesFactors:
+    """Estimate Bayes factors by Monte Carlo, over pairs of one random cell from each group.
+
+    Parameters
+    ----------
+    a, b
+        Each group's posterior, from `encode`, and its cells, whose counts are not used.
+    n_pairs
+        The number of pairs. They are vmapped in chunks, so memory does not grow with it.
+    batch_correction
+        Whether to average `rho` over all batches, at their frequencies in the training data,
+        rather than decode each cell under its own.
+
+    Returns
+    -------
+    Arrays of shape (genes,).
+    """
+    shares = variables["statistics"]["batch_shares"]
+
+    def draw(key: Array, posterior: Posterior, cells: Cells) -> Array:
+        cell_key, z_key = jax.random.split(key)
+        row = jax.random.randint(cell_key, (1,), 0, len(posterior.z_loc))
+        posterior, cell = jax.tree.map(
+            lambda x: jnp.asarray(x)[row], (posterior, cells._replace(counts=None))
+        )
+        z, _ = posterior.sample(z_key)
+        if batch_correction:
+            return rho_under_batches(vae, variables, z, cell, jnp.arange(len(shares)), shares)[0]
+        return decode(vae, variables, z, cell).rho[0]
+
+    def pair(number: Array) -> Array:
+        key_a, key_b = jax.random.split(jax.random.fold_in(key, number))
+        rho_a, rho_b = draw(key_a, *a), draw(key_b, *b)
+        return jnp.stack([(jnp.sign(rho_a - rho_b) + 1) / 2, rho_a, rho_b]) * (number < n_pairs)
+
+    def add_chunk(total: Array, numbers: Array) -> tuple[Array, None]:
+        return total + jax.vmap(pair)(numbers).sum(axis=0), None
+
+    n_chunks = -(-n_pairs // max(1, _CHUNK_ENTRIES // vae.config.n_genes))
+    numbers = jnp.arange(n_chunks * -(-n_pairs // n_chunks)).reshape(n_chunks, -1)
+    (wins, sum_a, sum_b), _ = jax.lax.scan(add_chunk, jnp.zeros((3, vae.config.n_genes)), numbers)
+    # Half a win for each side keeps the log-odds finite.
+    wins, losses = wins + 0.5, n_pairs - wins + 0.5
+    return BayesFactors(
+        wins / (wins + losses), jnp.log(wins / losses), sum_a / n_pairs, sum_b / n_pairs
+    )

@@ -1,0 +1,76 @@
+"""The model's sizes and options."""
+
+from dataclasses import dataclass
+
+from jaxscvi.messages import require_between, require_choice, require_whole
+
+NORM_PLACES = ("encoder", "decoder", "both", "none")
+
+
+@dataclass(frozen=True)
+class Config:
+    """Everything that fixes the model's shape. It is hashable, so `jit` takes it as static.
+
+    Parameters
+    ----------
+    n_genes, n_batches
+        The number of genes and of experimental batches.
+    n_categories
+        The number of levels of each extra categorical covariate.
+    n_continuous
+        The number of continuous covariates.
+    n_hidden, n_latent, n_layers
+        The width of the hidden layers, the size of `z`, and the hidden layers in each network.
+    dropout_rate, input_dropout_rate
+        The share of the encoder's hidden units, and of its input genes, dropped in training.
+    gene_likelihood
+        "zinb", "nb" or "poisson".
+    dispersion
+        "gene", or "gene-batch" for one inverse dispersion per gene and batch.
+    library
+        What scales a cell's expression: "latent" (the paper), "observed" (its total count),
+        "size_factor" (`Cells.size_factor`) or "none" (the paper's ablation).
+    use_batch_norm, use_layer_norm
+        Where to normalise hidden layers: "encoder", "decoder", "both" or "none".
+    encode_covariates
+        Whether the encoder sees the batch and the covariates too.
+    """
+
+    n_genes: int
+    n_batches: int = 1
+    n_categories: tuple[int, ...] = ()
+    n_continuous: int = 0
+    n_hidden: int = 128
+    n_latent: int = 10
+    n_layers: int = 1
+    dropout_rate: float = 0.0
+    input_dropout_rate: float = 0.25
+    gene_likelihood: str = "zinb"
+    dispersion: str = "gene"
+    library: str = "latent"
+    use_batch_norm: str = "both"
+    use_layer_norm: str = "none"
+    encode_covariates: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "n_categories", tuple(self.n_categories))
+        for name in ("n_genes", "n_batches", "n_hidden", "n_latent", "n_layers"):
+            require_whole(name, getattr(self, name))
+        require_between("dropout_rate", self.dropout_rate, 0, 1, "[)")
+        require_between("input_dropout_rate", self.input_dropout_rate, 0, 1, "[)")
+        require_choice("gene_likelihood", self.gene_likelihood, ("zinb", "nb", "poisson"))
+        require_choice("dispersion", self.dispersion, ("gene", "gene-batch"))
+        require_choice("library", self.library, ("latent", "observed", "size_factor", "none"))
+        require_choice("use_batch_norm", self.use_batch_norm, NORM_PLACES)
+        require_choice("use_layer_norm", self.use_layer_norm, NORM_PLACES)
+        require_choice("encode_covariates", self.encode_covariates, (False, True))
+
+    @property
+    def n_covariates(self) -> int:
+        """The width of the covariate matrix: one-hot batches and categories, then the numbers."""
+        return self.n_batches + sum(self.n_categories) + self.n_continuous
+
+    @property
+    def library_from_counts(self) -> bool:
+        """Whether `rho` sums to 1, so that the library is the cell's total."""
+        return self.library in ("latent", "observed")

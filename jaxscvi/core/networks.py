@@ -1,0 +1,109 @@
+"""The default encoder, decoder and prior. Any Flax module with the same call can stand in."""
+
+import flax.linen as nn
+import jax.numpy as jnp
+import numpyro.distributions as dist
+from jax import Array
+
+from jaxscvi.core.config import Config
+from jaxscvi.core.noise import dropout, fan_in_uniform
+
+# Covariate weights learn this many times faster, so that they, and not z, take up batch effects.
+COVARIATE_GAIN = 10.0
+
+
+class HiddenLayers(nn.Module):
+    """Dense, normalisation, ReLU and dropout, `n_layers` times. Each layer sees the covariates."""
+
+    config: Config
+    network: str
+
+    @nn.compact
+    def __call__(self, h: Array, covariates: Array | None, train: bool) -> Array:
+        config = self.config
+        for i in range(config.n_layers):
+            batch_norm = config.use_batch_norm in (self.network, "both")
+            dense = nn.Dense(
+                config.n_hidden, not batch_norm, kernel_init=fan_in_uniform(1), name=f"dense_{i}"
+            )
+            h = dense(h)
+            if covariates is not None:
+                shape = (config.n_covariates, config.n_hidden)
+                h += (
+                    COVARIATE_GAIN
+                    * covariates
+                    @ self.param(f"covariates_{i}", fan_in_uniform(0.1), shape)
+                )
+            if batch_norm:
+                h = nn.BatchNorm(not train, momentum=0.9, epsilon=1e-3, name=f"batch_norm_{i}")(h)
+            if config.use_layer_norm in (self.network, "both"):
+                h = nn.LayerNorm(epsilon=1e-5, name=f"layer_norm_{i}")(h)
+            h = nn.relu(h)
+            if train and self.network == "encoder" and config.dropout_rate:
+                h = dropout(self.make_rng("dropout"), h, config.dropout_rate)
+        return h
+
+
+class Encoder(nn.Module):
+    """From standardised log counts (cells, genes) to two arrays of shape (cells, n_latent + 1).
+
+    They are the posterior's mean and log-variance. The last column of each corrects the library.
+    """
+
+    config: Config
+
+    @nn.compact
+    def __call__(self, features: Array, covariates: Array, train: bool) -> tuple[Array, Array]:
+        config = self.config
+        seen = covariates if config.encode_covariates else None
+        h = HiddenLayers(config, "encoder", name="hidden")(features, seen, train)
+        out = nn.Dense(2 * (config.n_latent + 1), kernel_init=fan_in_uniform(0.3), name="head")(h)
+        mean, log_variance = jnp.split(out, 2, axis=-1)
+        # A posterior that starts narrow lets the decoder find a use for z at once.
+        return mean, log_variance - 2
+
+
+class Decoder(nn.Module):
+    """From `z` (cells, n_latent) to two arrays of shape (cells, genes).
+
+    They are the logits of `rho` and of the gate, as departures from each batch's baseline.
+    """
+
+    config: Config
+
+    @nn.compact
+    def __call__(self, z: Array, covariates: Array, train: bool) -> tuple[Array, Array | float]:
+        config = self.config
+        h = HiddenLayers(config, "decoder", name="hidden")(z, covariates, train)
+        logits = nn.Dense(config.n_genes, False, kernel_init=fan_in_uniform(0.1), name="rho")(h)
+        if config.gene_likelihood != "zinb":
+            return logits, 0.0
+        return logits, nn.Dense(
+            config.n_genes, False, kernel_init=nn.initializers.zeros, name="gate"
+        )(h)
+
+
+class StandardNormal(nn.Module):
+    """The paper's prior on `z`: a distribution with event shape (n_latent,)."""
+
+    n_latent: int
+
+    def __call__(self) -> dist.Distribution:
+        return dist.Normal(jnp.zeros(self.n_latent), 1.0).to_event(1)
+
+
+class GeneOffsets(nn.Module):
+    """A number per cell and gene: its batch's `baseline`, plus learned effects of the covariates."""
+
+    config: Config
+
+    @nn.compact
+    def __call__(self, covariates: Array, baseline: Array | float) -> Array:
+        n_batches, n_genes = self.config.n_batches, self.config.n_genes
+        bias = self.param("bias", nn.initializers.zeros, (n_genes,), jnp.float32)
+        kernel = self.param(
+            "kernel", nn.initializers.zeros, (covariates.shape[1], n_genes), jnp.float32
+        )
+        table = jnp.concatenate([kernel[:n_batches] + bias + baseline, kernel[n_batches:]])
+        # On accelerators the default precision would round these logarithms to three digits.
+        return jnp.matmul(covariates, table, precision="highest")

@@ -1,0 +1,41 @@
+"""Extra terms for the loss."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxscvi.core.cells import Cells
+from jaxscvi.core.vae import ElboTerms
+
+
+@dataclass(frozen=True)
+class MMD:
+    """The paper's penalty on the maximum mean discrepancy between batches' distributions of `z`.
+
+    It is `weight` times the mean squared discrepancy between a cell's batch and all batches
+    pooled, under a Gaussian kernel. The estimate is unbiased, so it averages zero when batches mix.
+
+    Parameters
+    ----------
+    weight
+        In nats per cell.
+    bandwidth
+        The kernel's width, in units of the prior's standard deviation.
+    """
+
+    weight: float = 100.0
+    bandwidth: float = 2.0
+
+    def __call__(self, params: Any, terms: ElboTerms, cells: Cells) -> Array:
+        if cells.batch is None:
+            raise ValueError("The MMD penalty compares batches, but Cells.batch is None.")
+        z = terms.z / self.bandwidth
+        squares = (z**2).sum(axis=1) / 2
+        kernel = jnp.exp(z @ z.T - squares - squares[:, None])
+        others = ~jnp.eye(len(z), dtype=bool)
+        mates = others & (cells.batch == cells.batch[:, None])
+        to_mates = (kernel * mates).sum(axis=1) / jnp.maximum(mates.sum(axis=1), 1)
+        to_all = (kernel * others).sum(axis=1) / max(len(z) - 1, 1)
+        return self.weight * jnp.where(mates.any(axis=1), to_mates - to_all, 0).mean()

@@ -1,0 +1,46 @@
+"""The default training recipe, which follows from the number of cells and of genes."""
+
+import math
+from functools import lru_cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+PEAK_LEARNING_RATE = 0.015
+KL_WARMUP_SHARE = 0.02
+
+
+def default_batch_size(n_cells: int, platform: str = "cpu") -> int:
+    """128 cells; fewer to give a tiny data set 4 steps an epoch, more once an epoch has 400."""
+    if n_cells < 512:
+        return min(n_cells, max(16, n_cells // 4))
+    # A CPU gains nothing from a minibatch that outgrows its cache; an accelerator needs a large one.
+    largest = 256 if platform == "cpu" else 4096
+    return min(largest, max(128, 2 ** int(math.log2(n_cells / 200))))
+
+
+def default_epochs(n_cells: int) -> int:
+    """Enough to see 256,000 cells, or more in a large data set; past 65 a small one overfits."""
+    cells_to_see = 256_000 * max(1, n_cells / 8000) ** 0.6
+    return min(65, math.ceil(cells_to_see / n_cells))
+
+
+@lru_cache(maxsize=32)  # The same object for the same run, so that `jit` finds it compiled.
+def default_optimizer(n_steps: int, n_cells: int, n_genes: int) -> optax.GradientTransformation:
+    """AdamW, with a rate that rises for a tenth of `n_steps` and then falls to zero.
+
+    Weights grow with the genes and evidence with the cells, so weight decay follows their ratio.
+    """
+
+    def rate(step: Any) -> Any:
+        progress = (step + 0.5) / n_steps
+        return PEAK_LEARNING_RATE * jnp.clip(progress / 0.1, 0, 1) * jnp.clip(1 - progress, 0, 1)
+
+    def kernels(params: Any) -> Any:
+        return jax.tree.map_with_path(lambda path, _: path[-1].key == "kernel", params)
+
+    return optax.adamw(
+        rate, b2=0.99, weight_decay=min(2, 0.45 * math.sqrt(n_genes / n_cells)), mask=kernels
+    )

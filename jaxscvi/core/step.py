@@ -1,0 +1,152 @@
+"""Training: `init`, one jitted step, and a compiled loop over that step."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import struct
+from jax import Array
+
+from jaxscvi.core.cells import Cells
+from jaxscvi.core.vae import VAE, ElboTerms, Variables
+
+Penalty = Callable[[Any, ElboTerms, Cells], Array]
+"""An extra term in the loss: ``(params, terms, cells) -> scalar``, in nats per cell."""
+
+
+@struct.dataclass
+class TrainState:
+    """All that a step needs. The arrays are pytree leaves; the last three fields are static."""
+
+    variables: Variables
+    optimizer_state: optax.OptState
+    key: Array
+    step: Array
+    kl_warmup_steps: Array
+    vae: VAE = struct.field(pytree_node=False)
+    optimizer: optax.GradientTransformation = struct.field(pytree_node=False)
+    penalties: tuple[Penalty, ...] = struct.field(pytree_node=False)
+
+
+class StepInfo(NamedTuple):
+    """Means over a minibatch. `loss` has the warmed-up KL weight and the penalties; `elbo` has neither."""
+
+    loss: Array
+    elbo: Array
+    reconstruction: Array
+    kl_z: Array
+    kl_library: Array
+
+
+def init(
+    vae: VAE,
+    key: Array,
+    variables: Variables,
+    optimizer: optax.GradientTransformation,
+    kl_warmup_steps: int = 0,
+    penalties: Sequence[Penalty] = (),
+) -> TrainState:
+    """Start a run.
+
+    Parameters
+    ----------
+    vae, key
+        The model, and the key of the run's noise.
+    variables
+        From `init_variables`, or from earlier training.
+    optimizer
+        Any optax optimiser, such as `default_optimizer`.
+    kl_warmup_steps
+        The steps over which the weight of `KL(z)` rises to 1.
+    penalties
+        Extra terms in the loss, such as `MMD`.
+    """
+    return _init(vae, key, variables, optimizer, kl_warmup_steps, tuple(penalties))
+
+
+@partial(jax.jit, static_argnames=("vae", "optimizer", "penalties"))
+def _init(vae, key, variables, optimizer, kl_warmup_steps, penalties) -> TrainState:
+    # A weakly typed leaf would change its type in the first step, and compile the step twice.
+    variables, optimizer_state = jax.tree.map(
+        lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)),
+        (variables, optimizer.init(variables["params"])),
+    )
+    warmup = jnp.asarray(kl_warmup_steps, jnp.int32)
+    return TrainState(
+        variables, optimizer_state, key, jnp.zeros((), jnp.int32), warmup, vae, optimizer, penalties
+    )
+
+
+@jax.jit
+def train_step(state: TrainState, cells: Cells) -> tuple[TrainState, StepInfo]:
+    """Take one gradient step on a minibatch.
+
+    Parameters
+    ----------
+    state
+        From `init` or an earlier step.
+    cells
+        The minibatch, with counts of shape (cells, genes).
+
+    Returns
+    -------
+    The next state, and the minibatch's figures before the step.
+    """
+    key, sample_key, dropout_key = jax.random.split(state.key, 3)
+    kl_weight = jnp.minimum((state.step + 1) / jnp.maximum(state.kl_warmup_steps, 1), 1)
+
+    def objective(params: Any) -> tuple[Array, tuple[ElboTerms, Variables]]:
+        terms, updated = state.vae.apply(
+            {**state.variables, "params": params},
+            sample_key,
+            cells,
+            train=True,
+            rngs={"dropout": dropout_key},
+            mutable=["batch_stats"],
+        )
+        loss = jnp.mean(kl_weight * terms.kl_z + terms.kl_library - terms.reconstruction)
+        return loss + sum(penalty(params, terms, cells) for penalty in state.penalties), (
+            terms,
+            updated,
+        )
+
+    params = state.variables["params"]
+    (loss, (terms, updated)), grads = jax.value_and_grad(objective, has_aux=True)(params)
+    updates, optimizer_state = optax.with_extra_args_support(state.optimizer).update(
+        grads,
+        state.optimizer_state,
+        params,
+        value=loss,
+        grad=grads,
+        value_fn=lambda p: objective(p)[0],
+    )
+    variables = {**state.variables, **updated, "params": optax.apply_updates(params, updates)}
+    info = StepInfo(
+        loss, *map(jnp.mean, (terms.elbo, terms.reconstruction, terms.kl_z, terms.kl_library))
+    )
+    return state.replace(
+        variables=variables, optimizer_state=optimizer_state, key=key, step=state.step + 1
+    ), info
+
+
+@jax.jit
+def train_epoch(state: TrainState, cells: Cells, order: Array) -> tuple[TrainState, StepInfo]:
+    """Run `train_step` many times in one compiled program.
+
+    Parameters
+    ----------
+    state
+        From `init` or an earlier step.
+    cells
+        The data, best already on the device.
+    order
+        The rows of `cells` in each minibatch, shape (steps, minibatch size).
+
+    Returns
+    -------
+    The last state, and each step's figures, of shape (steps,).
+    """
+    return jax.lax.scan(lambda state, rows: train_step(state, cells.take(rows)), state, order)

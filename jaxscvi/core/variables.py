@@ -1,0 +1,64 @@
+"""Making a model's arrays, and checking those made elsewhere."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax.traverse_util import flatten_dict
+from jax import Array
+
+from jaxscvi.core.cells import Cells
+from jaxscvi.core.vae import VAE, Variables
+
+
+@partial(jax.jit, static_argnames="vae")
+def init_variables(vae: VAE, key: Array, statistics: dict[str, Any]) -> Variables:
+    """Draw fresh weights.
+
+    Parameters
+    ----------
+    vae, key
+        The model and a random key.
+    statistics
+        From `summarise`.
+
+    Returns
+    -------
+    Flax collections: "params", "statistics" and, with batch norm, "batch_stats".
+    """
+    config = vae.config
+    cell = Cells(
+        counts=jnp.ones((1, config.n_genes)),
+        batch=jnp.zeros(1, int),
+        categorical=jnp.zeros((1, len(config.n_categories)), int),
+        continuous=jnp.zeros((1, config.n_continuous)),
+        size_factor=jnp.ones(1),
+    )
+    return vae.apply({"statistics": statistics}, key, cell, rngs={"params": key}, mutable=True)[1]
+
+
+def check_variables(vae: VAE, variables: Variables) -> None:
+    """Raise `ValueError` unless `variables` are finite, and have the names and shapes `vae` needs."""
+    if "statistics" not in variables or "params" not in variables:
+        raise ValueError(
+            'Give all the variables, as in {**variables, "params": params}, not the parameters alone.'
+        )
+    needed = (vae.config.n_batches, vae.config.n_genes)
+    if (shape := variables["statistics"]["log_shares"].shape) != needed:
+        raise ValueError(
+            f"The variables are for (batches, genes) = {shape}, and the model has {needed}."
+        )
+    fresh = jax.eval_shape(
+        partial(init_variables, vae), np.zeros(2, np.uint32), variables["statistics"]
+    )
+    expected, found = (flatten_dict(tree, sep="/") for tree in (fresh, variables))
+    for name in sorted({*expected, *found}):
+        shapes = [getattr(arrays.get(name), "shape", None) for arrays in (expected, found)]
+        if shapes[0] != shapes[1]:
+            raise ValueError(
+                f"The model needs {name} of shape {shapes[0]}, and the variables have {shapes[1]}."
+            )
+        if not np.isfinite(found[name]).all():
+            raise ValueError(f"The variables hold NaN or infinite values in {name}.")

@@ -1,0 +1,56 @@
+"""Reading and checking columns of `obs`."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxscvi.messages import not_found
+
+
+def label_of(value: Any) -> str:
+    """The text by which a label is matched, so that 1, 1.0 and "1" are one label."""
+    if isinstance(value, float | np.floating) and float(value).is_integer():
+        return str(int(value))
+    return str(value)
+
+
+def column(obs: pd.DataFrame, key: str) -> pd.Series:
+    """The one column of `obs` named `key`."""
+    if key not in obs.columns:
+        raise ValueError(not_found("column of adata.obs", key, obs.columns))
+    if isinstance(obs[key], pd.DataFrame):
+        raise ValueError(
+            f"adata.obs has several columns named {key!r}. Rename or drop all but one."
+        )
+    return obs[key]
+
+
+def read_labels(obs: pd.DataFrame, key: str, allow_missing: bool = False) -> pd.Categorical:
+    """A column as text labels. The categories are those in use, sorted; a blank is missing."""
+    codes, values = pd.factorize(column(obs, key))
+    names = [label_of(value) for value in values]
+    used = pd.Index(sorted({name for name in names if name.strip()}), dtype=object)
+    codes = np.append(used.get_indexer(names), -1)[codes]
+    if not allow_missing:
+        refuse_cells(obs, key, codes < 0, "missing")
+    return pd.Categorical.from_codes(codes, used)
+
+
+def read_numbers(obs: pd.DataFrame, key: str) -> np.ndarray:
+    """A column as finite float64 numbers, of shape (cells,)."""
+    values = column(obs, key)
+    refuse_cells(obs, key, values.isna().to_numpy(), "missing")
+    numbers = pd.to_numeric(values.astype(object), errors="coerce").to_numpy(np.float64)
+    refuse_cells(obs, key, np.isnan(numbers), "not a number")
+    refuse_cells(obs, key, np.isinf(numbers), "infinite")
+    return numbers
+
+
+def refuse_cells(obs: pd.DataFrame, key: str, bad: np.ndarray, fault: str) -> None:
+    """Raise `ValueError` if the mask `bad` marks any cell."""
+    if bad.any():
+        raise ValueError(
+            f"adata.obs[{key!r}] is {fault} in {bad.sum():,} cell(s), the first being "
+            f"{obs.index[bad.argmax()]!r}. Correct those values or drop those cells."
+        )

@@ -1,0 +1,65 @@
+"""Telling normalised values from counts, which may themselves be fractional."""
+
+import numpy as np
+from scipy.sparse import csr_array
+
+_UNDO_LOG = (np.expm1, lambda v: np.exp2(v) - 1, lambda v: 10**v - 1)
+# Logarithms of normalised counts stay under this; real matrices of counts do not.
+_LARGEST_LOG = 25
+
+
+def describe_normalisation(sample: csr_array) -> str | None:
+    """Say how the non-negative values of a few hundred cells were normalised, if they were.
+
+    Fractions alone prove nothing: kallisto, salmon and ambient-RNA correction all give them.
+    Each test here looks for a trace that only a normalisation leaves.
+    """
+    values = sample.data.astype(np.float64)
+    if np.array_equal(values, np.rint(values)):
+        return None
+    cells = [cell for cell in np.split(values, sample.indptr[1:-1]) if len(cell)]
+    if values.max() < _LARGEST_LOG:
+        for undo in _UNDO_LOG:
+            undone = [undo(cell) for cell in cells]
+            if _equal_totals(undone) or _units(undone):
+                return "log-normalised"
+        if np.mean(values != np.rint(values)) > 0.9 and _deeper_cells_have_lower_values(cells):
+            return "log-normalised"
+    units = _units(cells)
+    if _equal_totals(cells) or len(set(units)) > max(2, len(units) / 10):
+        return "normalised for depth"
+    return "scaled" if _equal_gene_spreads(sample) else None
+
+
+def _equal_totals(cells: list[np.ndarray]) -> bool:
+    totals = np.array([cell.sum() for cell in cells])
+    return len(cells) > 2 and bool(np.ptp(totals) < 1e-3 * totals.mean())
+
+
+def _units(cells: list[np.ndarray]) -> list[float]:
+    """Each cell's smallest value, if in most cells the rest are whole multiples of it."""
+    units, informative = [], 0
+    for cell in cells:
+        multiples = np.unique(cell) / cell.min()
+        multiples = multiples[multiples < 200]  # Rounding blurs larger ones.
+        informative += len(multiples) > 2
+        if len(multiples) > 2 and np.abs(multiples - np.rint(multiples)).max() < 0.01:
+            units.append(cell.min())
+    return units if len(units) > informative / 2 else []
+
+
+def _deeper_cells_have_lower_values(cells: list[np.ndarray]) -> bool:
+    """Counts rise with the number of genes detected; values divided by depth fall."""
+    detected, typical = [len(cell) for cell in cells], [np.median(cell) for cell in cells]
+    if len(cells) < 30 or np.ptp(detected) == 0 or np.ptp(typical) == 0:
+        return False
+    return bool(np.corrcoef(detected, typical)[0, 1] < -0.5)
+
+
+def _equal_gene_spreads(sample: csr_array) -> bool:
+    """Scaling without centring leaves every gene a standard deviation of 1."""
+    variance = sample.power(2).mean(0) - sample.mean(0) ** 2
+    variance = variance[variance > 0]
+    return len(variance) > 20 and bool(
+        np.all(np.abs(np.log(np.percentile(variance, [30, 70]))) < 0.25)
+    )

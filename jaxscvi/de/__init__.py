@@ -1,0 +1,1 @@
+"""Differential expression: from groups of cells to a table."""

@@ -1,0 +1,91 @@
+"""From weighed units to each group's mean and its uncertainty."""
+
+import numpy as np
+
+from jaxscvi.core import Evidence
+from jaxscvi.de.design import Replicates, Side
+
+# How many cells, and how many samples, the borrowed estimates of the spread are worth.
+_BORROWED_CELLS = 10
+_BORROWED_SAMPLES = 4
+_LEAST_GENES_TO_CENTRE = 30
+
+
+def from_cells(first: Side, second: Side) -> Evidence:
+    """The evidence when cells are the replicates."""
+    (mean_a, noise_a), (mean_b, noise_b) = _mean_and_noise(first), _mean_and_noise(second)
+    freedom = min(first.sums.n.sum(), second.sums.n.sum()) - 1 + _BORROWED_CELLS
+    return Evidence(mean_a, mean_b, noise_a, noise_b, np.full(len(mean_a), freedom))
+
+
+def from_samples(first: Side, second: Side, replicates: Replicates) -> Evidence:
+    """The evidence when samples are the replicates. It is never stronger than that of their cells."""
+    cells = from_cells(first, second)
+    weights, basis = replicates
+    pearson = np.sqrt(weights) * np.vstack(
+        [
+            _divide(side.sums.mean - mean, np.sqrt(mean))
+            for side, mean in ((first, cells.mean_a), (second, cells.mean_b))
+        ]
+    )
+    freedom = basis.shape[0] - basis.shape[1]
+    spread = ((pearson - basis @ (basis.T @ pearson)) ** 2).sum(axis=0) / freedom
+    leverage_a, leverage_b = (
+        part.sum()
+        for part in np.split(
+            np.vstack([first.shares, second.shares]) ** 2 / weights, [len(first.shares)]
+        )
+    )
+
+    # Each gene's spread is pulled towards that of its cells plus the typical gene's excess over that.
+    mean = (cells.mean_a + cells.mean_b) / 2
+    from_cells_alone = (cells.noise_a + cells.noise_b) / (leverage_a + leverage_b)
+    abundant = mean >= np.median(mean[mean > 0])
+    excess = max(0, np.median((spread - from_cells_alone)[abundant] / mean[abundant]))
+    borrowed = from_cells_alone + excess * mean
+    spread = np.maximum(
+        spread, (freedom * spread + _BORROWED_SAMPLES * borrowed) / (freedom + _BORROWED_SAMPLES)
+    )
+    return cells._replace(
+        noise_a=np.maximum(cells.noise_a, spread * leverage_a),
+        noise_b=np.maximum(cells.noise_b, spread * leverage_b),
+        degrees_of_freedom=np.full(len(mean), freedom + _BORROWED_SAMPLES),
+    )
+
+
+def centred(evidence: Evidence) -> Evidence:
+    """Rescale the groups so that the typical gene is unchanged.
+
+    Shares sum to 1, so without this a few abundant genes that rise would make all others fall.
+    """
+    mean_a, mean_b, noise_a, noise_b, freedom = evidence
+    usable = (mean_a > noise_a) & (mean_b > noise_b)
+    if usable.sum() < _LEAST_GENES_TO_CENTRE:
+        return evidence
+    variance = (noise_a[usable] / mean_a[usable] + noise_b[usable] / mean_b[usable]) + 0.01
+    ratio = np.quantile(
+        mean_a[usable] / mean_b[usable], 0.5, weights=1 / variance, method="inverted_cdf"
+    )
+    half = np.sqrt(ratio)
+    return Evidence(mean_a / half, mean_b * half, noise_a / half, noise_b * half, freedom)
+
+
+def _mean_and_noise(side: Side) -> tuple[np.ndarray, np.ndarray]:
+    """The noise is the larger of what the cells show and what the model expects of such cells."""
+    sums, shares = side
+    mean = np.maximum((shares * sums.mean).sum(axis=0), 0)
+    shown = _divide((shares**2 * sums.variance_of_mean).sum(axis=0), mean)
+    first, second = sums.model_mean / sums.w, sums.model_square / sums.w
+    overdispersion = (
+        _divide((np.abs(shares) * second).sum(axis=0), (np.abs(shares) * first**2).sum(axis=0)) - 1
+    )
+    poisson, per_overdispersion = (
+        (shares**2 * s / sums.w**2).sum() for s in (sums.ww_per_depth, sums.ww)
+    )
+    return mean, np.maximum(
+        shown, poisson + per_overdispersion * np.maximum(overdispersion, 0) * mean
+    )
+
+
+def _divide(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
+    return np.divide(numerator, denominator, out=np.zeros_like(numerator), where=denominator > 0)

@@ -1,0 +1,47 @@
+"""What differs between devices: memory budgets and compiler options. The programs are the same."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import psutil
+
+CPU_DENSE_BUDGET = 512 * 2**20
+
+# Together they take a fifth off a step. The first keeps reductions out of a library that is slow at them.
+_CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "", "xla_cpu_prefer_vector_width": 512}
+
+
+def current() -> Any:
+    """The device that JAX computes on, `jax.default_device` included."""
+    return next(iter(jax.device_put(0.0).devices()))
+
+
+def dense_budget() -> int:
+    """The most bytes that dense counts may take on the device: 512 MiB, or a quarter of an accelerator."""
+    statistics = current().memory_stats() or {}
+    return statistics.get("bytes_limit", 4 * CPU_DENSE_BUDGET) // 4
+
+
+def require_memory(shape: tuple[int, ...], bytes_per_value: int, advice: str) -> None:
+    """Raise `MemoryError` before an array is made that the host cannot hold."""
+    needed, free = math.prod(shape) * bytes_per_value, psutil.virtual_memory().available
+    if needed > 0.8 * free:
+        raise MemoryError(
+            f"A result of shape {shape} needs {needed / 2**30:,.1f} GiB, and {free / 2**30:,.1f} GiB "
+            f"of memory are free. {advice}"
+        )
+
+
+@functools.cache
+def tuned(function: Callable[..., Any], platform: str) -> Callable[..., Any]:
+    """`function`, jitted with the compiler options that suit `platform`."""
+    if platform != "cpu":
+        return jax.jit(function)
+    try:
+        jax.jit(lambda: 0, compiler_options=_CPU_OPTIONS)()
+    except jax.errors.JaxRuntimeError:  # XLA renames its options from time to time.
+        return jax.jit(function)
+    return jax.jit(function, compiler_options=_CPU_OPTIONS)

@@ -1,0 +1,60 @@
+"""What a saved model holds. `store` puts it on disk."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxscvi import core, store
+from jaxscvi.data.schema import Fields, Schema
+
+_PARTS = ("encoder", "decoder", "prior", "likelihood")
+
+
+class Contents(NamedTuple):
+    """All of a model but its data."""
+
+    schema: Schema
+    vae: core.VAE
+    variables: core.Variables | None
+    history: list[dict[str, float]]
+    seed: int
+
+
+def save(folder: Path, contents: Contents, overwrite: bool) -> None:
+    """Write `contents` into `folder`."""
+    description = {
+        "model": "SCVI",
+        "config": asdict(contents.vae.config),
+        "parts": _part_names(contents.vae),
+        "seed": contents.seed,
+        "schema": asdict(contents.schema),
+        "history": contents.history,
+    }
+    store.write(folder, description, contents.variables, overwrite)
+
+
+def load(folder: Path, parts: dict[str, Any]) -> Contents:
+    """Read a model from `folder`, and give it back the `parts` it was made with."""
+    description, variables = store.read(folder)
+    vae = core.VAE(core.Config(**description["config"]), **parts)
+    if _part_names(vae) != description["parts"]:
+        raise ValueError(
+            f"The model in {folder} was made with the parts {description['parts']}, but load was given "
+            f"{_part_names(vae)}. Parts are code and are not saved: pass the same ones to load."
+        )
+    core.check_variables(vae, variables)
+    schema = Schema(**description["schema"] | {"fields": Fields(**description["schema"]["fields"])})
+    return Contents(
+        schema, vae, jax.device_put(variables), description["history"], description["seed"]
+    )
+
+
+def _part_names(vae: core.VAE) -> dict[str, str]:
+    parts = {name: getattr(vae, name) for name in _PARTS}
+    return {
+        name: getattr(part, "__name__", type(part).__name__)
+        for name, part in parts.items()
+        if part is not None
+    }
