@@ -10,8 +10,11 @@ import psutil
 
 CPU_DENSE_BUDGET = 512 * 2**20
 
-# Together they take a fifth off a step. The first keeps reductions out of a library that is slow at them.
-_CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "", "xla_cpu_prefer_vector_width": 512}
+_CPU_OPTIONS = {
+    "xla_cpu_experimental_ynn_fusion_type": "",  # That library is slow at the step's reductions.
+    "xla_cpu_prefer_vector_width": 512,
+    "xla_backend_optimization_level": 2,  # Level 3 compiles for longer, to no gain.
+}
 
 
 def current() -> Any:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import optax
+from jax.flatten_util import ravel_pytree
 from tqdm.auto import tqdm
 
 from jaxscvi import core, device
@@ -186,8 +187,4 @@ def _finite_legs(
 
 def _checked_epoch(state: core.TrainState, cells: core.Cells, order: jax.Array) -> tuple[Any, ...]:
     state, info = core.train_epoch(state, cells, order)
-    return (
-        state,
-        info,
-        jax.numpy.isfinite(sum(leaf.sum() for leaf in jax.tree.leaves(state.variables))),
-    )
+    return state, info, jax.numpy.isfinite(ravel_pytree(state.variables)[0]).all()

@@ -22,9 +22,8 @@ def default_batch_size(n_cells: int, platform: str = "cpu") -> int:
 
 
 def default_epochs(n_cells: int) -> int:
-    """Enough to see 256,000 cells, or more in a large data set; past 65 a small one overfits."""
-    cells_to_see = 256_000 * max(1, n_cells / 8000) ** 0.6
-    return min(65, math.ceil(cells_to_see / n_cells))
+    """The work grows as the square root of the cells; past 65 epochs a small data set overfits."""
+    return min(65, math.ceil(2800 / math.sqrt(n_cells)))
 
 
 @lru_cache(maxsize=32)  # The same object for the same run, so that `jit` finds it compiled.

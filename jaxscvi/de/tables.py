@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 import pandas as pd
+from scipy.special import expit
 
 from jaxscvi import core
 from jaxscvi.chunks import Job
@@ -19,6 +20,9 @@ from jaxscvi.messages import require_between, require_choice, require_whole
 
 logger = logging.getLogger("jaxscvi")
 Columns = dict[str, np.ndarray]
+# For a gene that neither group shows, the paper's Bayes factor is the decoder's guess alone. It is
+# held well under 3, the mark of strong evidence.
+_UNSEEN_GENE_LIMIT = 1.0
 
 
 @dataclass
@@ -80,8 +84,10 @@ def table(
                 }
             )
         else:
-            unseen = (frame.raw_mean1 + frame.raw_mean2 == 0).to_numpy()
-            frame.loc[unseen, ["proba_m1", "proba_m2", "bayes_factor"]] = [0.5, 0.5, 0.0]
+            limit = np.where(frame.raw_mean1 + frame.raw_mean2 > 0, np.inf, _UNSEEN_GENE_LIMIT)
+            frame["bayes_factor"] = frame.bayes_factor.clip(-limit, limit)
+            frame.insert(0, "proba_m1", expit(frame.bayes_factor))
+            frame.insert(1, "proba_m2", expit(-frame.bayes_factor))
             frame = frame.sort_values("bayes_factor", ascending=False, kind="stable")
         frames.append(
             frame.assign(
@@ -161,10 +167,8 @@ def _vanilla(
         found = core.bayes_factors(
             job.vae, job.variables, key, a, b, test.n_pairs, test.batch_correction
         )
-        probability, log_odds, mean_a, mean_b = np.asarray(found, float)
+        _, log_odds, mean_a, mean_b = np.asarray(found, float)
         yield {
-            "proba_m1": probability,
-            "proba_m2": 1 - probability,
             "bayes_factor": log_odds,
             "scale1": mean_a,
             "scale2": mean_b,

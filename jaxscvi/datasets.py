@@ -1,0 +1,58 @@
+"""Data that need no download: a small set of real cells, and simulated ones with a known truth."""
+
+from importlib.util import find_spec
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from scipy.sparse import csr_matrix
+
+
+def pbmc() -> AnnData:
+    """700 blood cells by 765 genes, from Zheng et al. 2017 (10x Genomics), as scanpy ships them.
+
+    Returns
+    -------
+    Raw counts, with the study's labels in ``obs["cell_type"]``.
+    """
+    if find_spec("scanpy") is None:
+        raise ModuleNotFoundError("The built-in cells come with scanpy. Run: pip install scanpy")
+    import scanpy  # Optional, and slow to import.
+
+    shipped = scanpy.datasets.pbmc68k_reduced()
+    # scanpy keeps log1p of counts per 10,000, and each cell's total, so the counts can be restored.
+    per_10k = np.expm1(shipped.raw.X.toarray())
+    counts = np.rint(per_10k * shipped.obs.n_counts.to_numpy()[:, None] / 1e4)
+    obs = pd.DataFrame({"cell_type": shipped.obs.bulk_labels})
+    return AnnData(csr_matrix(counts, dtype=np.float32), obs, shipped.raw.var[[]])
+
+
+def simulate(
+    n_cells: int = 600, n_genes: int = 100, n_types: int = 3, n_batches: int = 2, seed: int = 0
+) -> AnnData:
+    """Negative binomial counts, with planted cell types, batch effects and library sizes.
+
+    Each type has a tenth of the genes as its markers, raised four-fold.
+
+    Returns
+    -------
+    Counts of shape (n_cells, n_genes). `obs` has "cell_type", "batch" and the true "library";
+    ``var["marker_of"]`` names the type in which a gene is raised, or is "none".
+    """
+    rng = np.random.default_rng(seed)
+    cell_type, batch = rng.integers(n_types, size=n_cells), rng.integers(n_batches, size=n_cells)
+    marker_of = np.minimum(rng.permutation(n_genes) * max(10, n_types) // n_genes, n_types)
+    levels = rng.lognormal(0, 1, n_genes) * rng.lognormal(0, 0.3, (n_batches, n_genes))[batch]
+    levels *= np.where(marker_of == cell_type[:, None], 4, 1)
+    library = rng.lognormal(np.log(5 * n_genes), 0.4, n_cells)
+    means = library[:, None] * levels / levels.sum(axis=1, keepdims=True)
+    counts = rng.poisson(rng.gamma(5, means / 5))
+
+    types = np.array([f"type{i}" for i in range(n_types)] + ["none"])
+    obs = pd.DataFrame(index=[f"cell{i}" for i in range(n_cells)])
+    obs["cell_type"] = pd.Categorical(types[cell_type])
+    obs["batch"] = pd.Categorical([f"batch{i}" for i in batch])
+    obs["library"] = library
+    var = pd.DataFrame(index=[f"gene{i}" for i in range(n_genes)])
+    var["marker_of"] = pd.Categorical(types[marker_of])
+    return AnnData(csr_matrix(counts, dtype=np.float32), obs, var)

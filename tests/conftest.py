@@ -1,0 +1,53 @@
+import logging
+
+import jax
+import pytest
+from hypothesis import settings
+
+from jaxscvi import SCVI, datasets
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def simulated():
+    return datasets.simulate()
+
+
+@pytest.fixture
+def adata(simulated):
+    return simulated.copy()
+
+
+@pytest.fixture(scope="session")
+def model(simulated):
+    """Trained with the defaults. Tests must not change it."""
+    model = SCVI(simulated.copy(), batch_key="batch")
+    model.train(enable_progress_bar=False)
+    return model
+
+
+@pytest.fixture
+def train():
+    """A short run. Its length is fixed so that tests of one shape share a compiled program."""
+
+    def train(adata, **options):
+        model = SCVI(adata, **{"batch_key": "batch"} | options)
+        model.train(5, enable_progress_bar=False)
+        return model
+
+    return train
+
+
+@pytest.fixture
+def compiled(caplog):
+    """A function that lists the programs compiled since it was last called."""
+
+    def since_last_call():
+        names = [m.split()[1] for m in caplog.messages if m.startswith("Compiling")]
+        caplog.clear()
+        return names
+
+    with jax.log_compiles(), caplog.at_level(logging.WARNING):
+        yield since_last_call

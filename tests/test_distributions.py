@@ -1,0 +1,150 @@
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpyro.infer import MCMC, NUTS
+from scipy import special, stats
+
+from jaxscvi.distributions import ZINB, NegativeBinomial
+
+
+def scipy_zinb(x, mu, theta, gate):
+    count = stats.nbinom.logpmf(x, theta, theta / (theta + mu))
+    return np.where(x == 0, np.logaddexp(gate, count), count) - np.logaddexp(0, gate)
+
+
+def gamma_function_zinb(x, mu, theta, gate):
+    """For a `theta` so large that SciPy's `p` rounds away, and for fractional counts."""
+    count = -special.betaln(theta, x + 1) - np.log(x + theta) - theta * np.log1p(mu / theta)
+    count -= x * np.log1p(theta / mu)
+    return np.where(x == 0, np.logaddexp(gate, count), count) - np.logaddexp(0, gate)
+
+
+def numpyro_zinb(x, mu, theta, gate):
+    return dist.ZeroInflatedNegativeBinomial2(mu, theta, gate_logits=gate).log_prob(x)
+
+
+def ours(x, mu, theta, gate):
+    return ZINB(mu, theta, gate, validate_args=False).log_prob(x)
+
+
+def grid(*axes):
+    return np.array(list(itertools.product(*axes))).T
+
+
+def relative_error(found, expected):
+    return np.max(np.abs(np.asarray(found) - expected) / (1 + np.abs(expected)))
+
+
+USUAL = grid([0, 1, 2, 7, 100, 1000, 5000], np.logspace(-4, 3, 15), np.logspace(-2, 3, 11), [-9, 0, 3])
+
+
+def test_float32_values_match_scipy():
+    assert relative_error(ours(*USUAL), scipy_zinb(*USUAL)) < 1e-4
+    x, mu, theta, _ = USUAL
+    expected = stats.nbinom.logpmf(x, theta, theta / (theta + mu))
+    assert relative_error(NegativeBinomial(mu, theta).log_prob(x), expected) < 1e-4
+
+
+def test_float64_values_match_scipy():
+    with jax.enable_x64():
+        assert relative_error(ours(*USUAL), scipy_zinb(*USUAL)) < 1e-8
+
+
+def test_extreme_parameters_give_accurate_values_and_finite_gradients():
+    points = grid([0, 1e-3, 0.5, 1, 1e6], [1e-20, 1e-8, 1, 1e6], [1e-6, 1, 1e8], [-100, 0, 100])
+    assert relative_error(ours(*points), gamma_function_zinb(*points)) < 2e-2
+    assert np.isfinite(jax.vmap(jax.grad(ours, (1, 2, 3)))(*points)).all()
+
+
+def test_a_mean_of_zero_is_certain_of_zero():
+    assert NegativeBinomial(0.0, 2.0).log_prob(0) == 0
+    assert NegativeBinomial(0.0, 2.0).log_prob(1) == -np.inf
+    assert jax.grad(lambda mu: NegativeBinomial(mu, 2.0).log_prob(0))(0.0) == -1
+
+
+@pytest.mark.parametrize(("x64", "tolerance"), [(False, 2e-3), (True, 1e-7)])
+def test_gradients_match_autodiff_of_numpyro(x64, tolerance):
+    def gradients(log_prob):
+        def on_log_scale(x, log_mu, log_theta, gate):
+            return log_prob(x, jnp.exp(log_mu), jnp.exp(log_theta), gate)
+
+        x, mu, theta, gate = USUAL
+        return np.array(jax.vmap(jax.grad(on_log_scale, (1, 2, 3)))(x, np.log(mu), np.log(theta), gate))
+
+    with jax.enable_x64():
+        expected = gradients(numpyro_zinb)
+        assert relative_error(numpyro_zinb(*USUAL), np.asarray(ours(*USUAL))) < 1e-5
+    with jax.enable_x64(x64):
+        assert relative_error(gradients(ours), expected) < max(tolerance, 1e-5)
+
+
+@given(st.integers(0, 10_000), st.floats(-9, 7), st.floats(-4.6, 7), st.floats(-20, 20))
+def test_any_point_matches_scipy(x, log_mu, log_theta, gate):
+    point = float(x), np.exp(log_mu), np.exp(log_theta), gate
+    assert relative_error(jax.jit(ours)(*np.float32(point)), scipy_zinb(*point)) < 2e-3
+
+
+def test_hessian_matches_the_closed_form():
+    x, mu, theta, gate = 3.0, 2.0, 1.5, 0.0
+    by_theta = special.polygamma(1, x + theta) - special.polygamma(1, theta) + 1 / theta
+    by_theta += (x - 2 * mu - theta) / (mu + theta) ** 2
+    mixed = (x - mu) / (mu + theta) ** 2
+    expected = [[(x + theta) / (mu + theta) ** 2 - x / mu**2, mixed, 0], [mixed, by_theta, 0], [0, 0, -0.25]]
+    found = jax.hessian(lambda p: ours(x, *p))(jnp.array([mu, theta, gate]))
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+def test_hessian_and_jvp_at_zero_match_numpyro():
+    point = jnp.array([2.0, 1.5, -0.3])
+    for transform in (jax.hessian, jax.jacfwd):
+        found, expected = (transform(lambda p, f=f: f(0, *p))(point) for f in (ours, numpyro_zinb))
+        np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("counts", [ZINB(4.0, 2.0, -0.5), NegativeBinomial(4.0, 2.0)])
+def test_moments_and_samples_agree_with_the_probabilities(counts):
+    support = np.arange(200)
+    mass = np.exp(counts.log_prob(support))
+    assert mass.sum() == pytest.approx(1, abs=1e-4)
+    assert counts.mean == pytest.approx(mass @ support, rel=1e-4)
+    assert counts.variance == pytest.approx(mass @ support**2 - counts.mean**2, rel=1e-3)
+    draws = counts.sample(jax.random.key(0), (40_000,))
+    assert counts.support(draws).all()
+    np.testing.assert_allclose(np.bincount(draws, minlength=200) / len(draws), mass, atol=0.01)
+
+
+@pytest.mark.parametrize("make", [lambda mu, t: ZINB(mu, t, 0.0), NegativeBinomial])
+def test_shapes_and_transforms_follow_numpyro(make):
+    counts, x = make(jnp.ones((2, 1)), jnp.arange(1.0, 4)), jnp.ones((2, 3))
+    assert counts.batch_shape == counts.mean.shape == counts.variance.shape == (2, 3)
+    assert counts.expand((5, 2, 3)).sample(jax.random.key(0), (4,)).shape == (4, 5, 2, 3)
+    expected = counts.log_prob(x)
+    np.testing.assert_allclose(counts.to_event(1).log_prob(x), expected.sum(1), rtol=1e-6)
+    np.testing.assert_array_equal(counts.mask(jnp.array([True, False, True])).log_prob(x)[:, 1], 0)
+    np.testing.assert_allclose(jax.jit(lambda d: d.log_prob(x))(counts), expected, rtol=1e-5)
+    stacked = jax.vmap(lambda mu: make(mu, jnp.arange(1.0, 4)))(jnp.ones((2, 1)))
+    np.testing.assert_allclose(jax.vmap(lambda d, x: d.log_prob(x))(stacked, x), expected, rtol=1e-5)
+    with pytest.raises(ValueError, match="mu"):
+        make(-1.0, 1.0)
+
+
+def test_nuts_recovers_known_parameters():
+    rng = np.random.default_rng(0)
+    x = rng.negative_binomial(3, 3 / (3 + 8), 2000) * (rng.random(2000) > special.expit(-1))
+
+    def model():
+        log_mu, log_theta, gate = numpyro.sample("p", dist.Normal(0, 3).expand([3]))
+        numpyro.sample("x", ZINB(jnp.exp(log_mu), jnp.exp(log_theta), gate), obs=x)
+
+    mcmc = MCMC(NUTS(model), num_warmup=200, num_samples=300, progress_bar=False)
+    mcmc.run(jax.random.key(0))
+    draws = mcmc.get_samples()["p"]
+    assert (draws.std(0) < 0.1).all()
+    assert (np.abs(draws.mean(0) - np.array([np.log(8), np.log(3), -1])) < 3 * draws.std(0)).all()
