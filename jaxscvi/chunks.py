@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
@@ -47,7 +48,7 @@ class Job(NamedTuple):
             )
             yield (
                 slice(start, start + len(rows)),
-                jax.tree.map(lambda x, n=len(rows): np.asarray(x)[:n], result),
+                jax.tree.map(itemgetter(slice(len(rows))), jax.device_get(result)),
             )
 
     def collect(
@@ -76,7 +77,15 @@ class Job(NamedTuple):
 
 
 @partial(jax.jit, static_argnames=("function", "options", "vae"))
-def _apply(function, options, vae, variables, key, rows, cells):
+def _apply(
+    function: Callable[..., Any],
+    options: tuple[tuple[str, Any], ...],
+    vae: core.VAE,
+    variables: core.Variables,
+    key: Any,
+    rows: jax.Array,
+    cells: core.Cells,
+) -> Any:
     if key is None:
         return function(vae, variables, cells, **dict(options))
 

@@ -38,7 +38,9 @@ class NegativeBinomial(Distribution):
     arg_constraints = {"mu": constraints.nonnegative, "theta": constraints.positive}
     support = constraints.nonnegative_integer
 
-    def __init__(self, mu: ArrayLike, theta: ArrayLike, *, validate_args: bool | None = None):
+    def __init__(
+        self, mu: ArrayLike, theta: ArrayLike, *, validate_args: bool | None = None
+    ) -> None:
         self.mu, self.theta = promote_shapes(*_floats(mu, theta))
         shape = jnp.broadcast_shapes(self.mu.shape, self.theta.shape)
         super().__init__(batch_shape=shape, validate_args=validate_args)
@@ -92,7 +94,7 @@ class ZINB(Distribution):
         gate_logits: ArrayLike,
         *,
         validate_args: bool | None = None,
-    ):
+    ) -> None:
         self.mu, self.theta, self.gate_logits = promote_shapes(*_floats(mu, theta, gate_logits))
         shape = jnp.broadcast_shapes(self.mu.shape, self.theta.shape, self.gate_logits.shape)
         super().__init__(batch_shape=shape, validate_args=validate_args)

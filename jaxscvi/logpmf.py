@@ -7,6 +7,7 @@ instead of in floating point.
 """
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +27,7 @@ def log1p(u: Array) -> Array:
 
 
 def _stirling_tails(inverse: Array, n_terms: int) -> tuple[Array, Array]:
-    """What Stirling's series adds to `lgamma(a)`, and takes from `digamma(a)`, at `a = 1 / inverse`."""
+    """What the series adds to `lgamma(1 / inverse)`, and takes from `digamma(1 / inverse)`."""
     of_lgamma = of_digamma = jnp.zeros((), inverse.dtype)
     for k in reversed(range(n_terms)):
         of_lgamma = of_lgamma * inverse**2 + _SERIES[k] / (2 * k + 1)
@@ -86,11 +87,11 @@ def _value_and_gradients(
 
 @jax.custom_jvp
 def negative_binomial(x: Array, mu: Array, theta: Array, gate_logits: Array | None = None) -> Array:
-    """Log-probability of counts `x`, zero-inflated if `gate_logits` is given. No gradient in `x`."""
+    """Log-probability of `x`, zero-inflated if `gate_logits` is given. No gradient in `x`."""
     return _value_and_gradients(x, mu, theta, gate_logits)[0]
 
 
 @negative_binomial.defjvp
-def _negative_binomial_jvp(primals, tangents):
+def _negative_binomial_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
     value, gradients = _value_and_gradients(*primals)
     return value, sum(g * t for g, t in zip(gradients, tangents[1:], strict=False))

@@ -34,17 +34,25 @@ def test_elbo_terms_match_scipy(model):
     rho, theta, gate = map(np.float64, core.decode(model.vae, model.variables, z, cells))
     np.testing.assert_allclose(rho.sum(1), 1, rtol=1e-5)
 
-    count = stats.nbinom.pmf(cells.counts, theta, theta / (theta + np.float64(library)[:, None] * rho))
+    count = stats.nbinom.pmf(
+        cells.counts, theta, theta / (theta + np.float64(library)[:, None] * rho)
+    )
     mass = special.expit(gate) * (cells.counts == 0) + special.expit(-gate) * count
     np.testing.assert_allclose(terms.reconstruction, np.log(mass).sum(1), rtol=1e-4)
 
     def kl(loc, scale, prior_loc, prior_scale):
-        return np.log(prior_scale / scale) + (scale**2 + (loc - prior_loc) ** 2) / (2 * prior_scale**2) - 0.5
+        return (
+            np.log(prior_scale / scale)
+            + (scale**2 + (loc - prior_loc) ** 2) / (2 * prior_scale**2)
+            - 0.5
+        )
 
     np.testing.assert_allclose(terms.kl_z, kl(q.z_loc, q.z_scale, 0, 1).sum(1), rtol=1e-4)
     everyone = model.get_cells()
     totals = [np.log(everyone.counts[everyone.batch == b].sum(1)) for b in cells.batch]
-    expected = kl(q.library_loc, q.library_scale, *np.array([(t.mean(), t.std()) for t in totals]).T)
+    expected = kl(
+        q.library_loc, q.library_scale, *np.array([(t.mean(), t.std()) for t in totals]).T
+    )
     np.testing.assert_allclose(terms.kl_library, expected, rtol=1e-3)
 
 
@@ -53,7 +61,9 @@ def test_marginal_likelihood_matches_quadrature(adata, train):
     cell, z = model.get_cells(indices=[0]), np.linspace(-8, 8, 2001)
     copies = cell.take(np.zeros(len(z), int))
     decoded = core.decode(model.vae, model.variables, z[:, None], copies)
-    joint = model.vae.count_distribution(decoded, copies.counts.sum(1)).log_prob(copies.counts).sum(1)
+    joint = (
+        model.vae.count_distribution(decoded, copies.counts.sum(1)).log_prob(copies.counts).sum(1)
+    )
     expected = special.logsumexp(joint + stats.norm.logpdf(z)) + np.log(z[1] - z[0])
     found = core.marginal_log_likelihood(model.vae, model.variables, KEY, cell, 5000)
     assert found[0] == pytest.approx(expected, abs=0.1)
@@ -79,13 +89,18 @@ def test_kl_warm_up_and_penalties_enter_the_loss_but_not_the_elbo(model):
     _, info = core.train_epoch(state, model.get_cells(), np.arange(160).reshape(5, 32))
     weight = (info.loss - 7 + info.reconstruction - info.kl_library) / info.kl_z
     np.testing.assert_allclose(weight, [0.25, 0.5, 0.75, 1, 1], atol=1e-3)
-    np.testing.assert_allclose(info.elbo, info.reconstruction - info.kl_z - info.kl_library, rtol=1e-5)
+    np.testing.assert_allclose(
+        info.elbo, info.reconstruction - info.kl_z - info.kl_library, rtol=1e-5
+    )
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_the_step_and_the_loop_lower_for_accelerators(model, platform):
     state, cells = fresh_state(model, core.default_optimizer(10, 600, 100)), model.get_cells()
-    for function, arguments in ((core.train_step, ()), (core.train_epoch, (np.zeros((2, 8), int),))):
+    for function, arguments in (
+        (core.train_step, ()),
+        (core.train_epoch, (np.zeros((2, 8), int),)),
+    ):
         exported = jax.export.export(function, platforms=[platform])(state, cells, *arguments)
         assert exported.platforms == (platform,)
         assert "callback" not in exported.mlir_module()
@@ -94,7 +109,9 @@ def test_the_step_and_the_loop_lower_for_accelerators(model, platform):
 def test_training_works_in_float64(model):
     with jax.enable_x64():
         cells = model.get_cells()
-        state, info = core.train_epoch(fresh_state(model, optax.adam(1e-3)), cells, np.arange(64).reshape(2, 32))
+        state, info = core.train_epoch(
+            fresh_state(model, optax.adam(1e-3)), cells, np.arange(64).reshape(2, 32)
+        )
         assert np.isfinite(info.loss).all()
         assert core.elbo(model.vae, state.variables, KEY, cells).dtype == np.float64
 
@@ -102,12 +119,18 @@ def test_training_works_in_float64(model):
 def test_bayes_factors_match_a_direct_simulation(model):
     cells, rng = model.get_cells(), np.random.default_rng(0)
     in_a = (model.adata.obs.cell_type == "type0").to_numpy()
-    groups = [(core.encode(model.vae, model.variables, c), c) for c in (cells.take(in_a), cells.take(~in_a))]
+    groups = [
+        (core.encode(model.vae, model.variables, c), c)
+        for c in (cells.take(in_a), cells.take(~in_a))
+    ]
 
     def simulate(posterior, n=20_000):
         rows = rng.integers(len(posterior.z_loc), size=n)
         z = rng.normal(posterior.z_loc[rows], posterior.z_scale[rows])
-        under = [core.decode(model.vae, model.variables, z, core.Cells(batch=np.full(n, b))).rho for b in (0, 1)]
+        under = [
+            core.decode(model.vae, model.variables, z, core.Cells(batch=np.full(n, b))).rho
+            for b in (0, 1)
+        ]
         return np.average(under, axis=0, weights=np.bincount(cells.batch))
 
     rho_a, rho_b = (simulate(posterior) for posterior, _ in groups)
@@ -128,7 +151,9 @@ def test_missing_fields_are_refused_and_unknown_codes_are_not_plausible(model):
 
 
 def test_dropout_masks_are_independent_across_cells_genes_and_keys():
-    masks = np.stack([noise.dropout(key, jnp.ones((128, 512)), 0.25) for key in jax.random.split(KEY, 8)])
+    masks = np.stack(
+        [noise.dropout(key, jnp.ones((128, 512)), 0.25) for key in jax.random.split(KEY, 8)]
+    )
     assert masks.mean() == pytest.approx(1, abs=0.005)
     assert (masks == 0).mean() == pytest.approx(0.25, abs=0.005)
     for axis in range(3):
@@ -182,15 +207,24 @@ def geometric(mu, theta, gate_logits):
 
 
 def test_every_part_swaps_and_a_saved_model_asks_for_them(adata, train, tmp_path):
-    parts = {"encoder": LinearEncoder(), "decoder": LinearDecoder(), "prior": HeavyTails(), "likelihood": geometric}
+    parts = {
+        "encoder": LinearEncoder(),
+        "decoder": LinearDecoder(),
+        "prior": HeavyTails(),
+        "likelihood": geometric,
+    }
     model = train(adata, **parts)
     assert model.variables["params"]["decoder"]["loadings"]["kernel"].shape == (10, 100)
     cells = model.get_cells(indices=range(5))
     terms = model.vae.apply(model.variables, KEY, cells)
     z, library = terms.posterior.sample(KEY)
     mu = library[:, None] * core.decode(model.vae, model.variables, z, cells).rho
-    np.testing.assert_allclose(terms.reconstruction, stats.geom.logpmf(cells.counts + 1, 1 / (1 + mu)).sum(1), rtol=1e-4)
-    np.testing.assert_allclose(terms.kl_z, terms.posterior.z.log_prob(z) - stats.t.logpdf(z, 4).sum(1), atol=1e-3)
+    np.testing.assert_allclose(
+        terms.reconstruction, stats.geom.logpmf(cells.counts + 1, 1 / (1 + mu)).sum(1), rtol=1e-4
+    )
+    np.testing.assert_allclose(
+        terms.kl_z, terms.posterior.z.log_prob(z) - stats.t.logpdf(z, 4).sum(1), atol=1e-3
+    )
 
     model.save(tmp_path)
     with pytest.raises(ValueError, match="LinearEncoder"):

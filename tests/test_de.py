@@ -1,4 +1,5 @@
 import anndata
+import jax
 import matplotlib
 import numpy as np
 import pandas as pd
@@ -26,13 +27,17 @@ def test_the_table_has_scvi_tools_columns_and_the_raw_figures(model):
     table = model.differential_expression(groupby="cell_type")
     assert set(table.columns) == {*SCVI_TOOLS_COLUMNS.split(), "lfc_lower", "lfc_upper"}
     assert list(table.comparison.unique()) == [f"type{i} vs Rest" for i in range(3)]
-    assert (np.diff(table[["lfc_min", "lfc_lower", "lfc_median", "lfc_upper", "lfc_max"]]) >= 0).all()
+    assert (
+        np.diff(table[["lfc_min", "lfc_lower", "lfc_median", "lfc_upper", "lfc_max"]]) >= 0
+    ).all()
     np.testing.assert_allclose(table.proba_de + table.proba_not_de, 1, atol=1e-5)
     rows, x = table[table.group1 == "type1"].loc[model.adata.var_names], model.adata.X.toarray()
     inside = model.adata.obs.cell_type == "type1"
     np.testing.assert_allclose(rows.raw_mean1, x[inside].mean(0), rtol=1e-5)
     np.testing.assert_allclose(rows.non_zeros_proportion2, (x[~inside] > 0).mean(0))
-    np.testing.assert_allclose(rows.raw_normalized_mean1, (1e4 * x / x.sum(1)[:, None])[inside].mean(0), rtol=1e-4)
+    np.testing.assert_allclose(
+        rows.raw_normalized_mean1, (1e4 * x / x.sum(1)[:, None])[inside].mean(0), rtol=1e-4
+    )
 
 
 @pytest.mark.parametrize("mode", ["change", "vanilla"])
@@ -45,7 +50,10 @@ def test_every_way_to_name_the_groups_gives_the_same_table(model, mode):
         {"idx1": np.flatnonzero(first)[::-1], "idx2": list(~first)},
         {"idx1": "cell_type == 'type0'", "idx2": "cell_type != 'type0'"},
     ]
-    tables = [model.differential_expression(**way, mode=mode).select_dtypes("number").sort_index() for way in ways]
+    tables = [
+        model.differential_expression(**way, mode=mode).select_dtypes("number").sort_index()
+        for way in ways
+    ]
     for table in tables[1:]:
         pd.testing.assert_frame_equal(table, tables[0], atol=1e-3)
 
@@ -64,7 +72,9 @@ def test_one_against_the_rest_decodes_each_cell_once(model, monkeypatch):
 
 def test_credible_intervals_cover_the_planted_fold_changes(model):
     table = model.differential_expression(groupby="cell_type", group1="type0", group2="type1")
-    truth = model.adata.var.marker_of.astype(str).map({"type0": 2, "type1": -2}).fillna(0)[table.index]
+    truth = (
+        model.adata.var.marker_of.astype(str).map({"type0": 2, "type1": -2}).fillna(0)[table.index]
+    )
     assert ((table.lfc_lower <= truth) & (truth <= table.lfc_upper)).mean() >= 0.9
     assert (table.lfc_upper - table.lfc_lower).median() < 0.5
 
@@ -81,7 +91,9 @@ def test_random_halves_of_a_cluster_give_no_call(model, size):
 
 def test_a_change_that_the_model_never_saw_is_found(adata, model):
     half, genes = np.arange(600) % 2 == 0, np.arange(100) % 10 == 0
-    table = model.differential_expression(thinned(adata, half, genes, 0.4), idx1=half).loc[adata.var_names]
+    table = model.differential_expression(thinned(adata, half, genes, 0.4), idx1=half).loc[
+        adata.var_names
+    ]
     assert table[CALLED][genes].mean() >= 0.9 and table[CALLED][~genes].sum() <= 1
     assert table.lfc_mean[genes].median() == pytest.approx(np.log2(0.4), abs=0.15)
 
@@ -90,7 +102,9 @@ def test_a_fall_in_depth_or_in_abundant_genes_changes_no_other_gene(adata, model
     half, abundant = np.arange(600) % 2 == 0, adata.X.sum(0).A1.argsort().argsort() >= 90
     table = model.differential_expression(thinned(adata.copy(), half, abundant, 0.1), idx1=half)
     assert set(table.index[table[CALLED]]) == set(adata.var_names[abundant])
-    assert not model.differential_expression(thinned(adata, half, np.ones(100), 0.1), idx1=half)[CALLED].any()
+    assert not model.differential_expression(thinned(adata, half, np.ones(100), 0.1), idx1=half)[
+        CALLED
+    ].any()
 
 
 def test_groups_are_compared_within_batches(model):
@@ -112,7 +126,10 @@ def test_an_unseen_gene_is_never_called_and_one_seen_in_one_group_is(adata, mode
     unseen, one_sided = np.flatnonzero(adata.var.marker_of == "type0")[:2]
     x[:, unseen], x[~first, one_sided], x[0] = 0, 0, 0
     adata.X = x
-    change, vanilla = (model.differential_expression(adata, idx1=first, mode=m).loc[adata.var_names] for m in ("change", "vanilla"))
+    change, vanilla = (
+        model.differential_expression(adata, idx1=first, mode=m).loc[adata.var_names]
+        for m in ("change", "vanilla")
+    )
     assert not change[CALLED].iloc[unseen] and abs(vanilla.bayes_factor.iloc[unseen]) <= 1
     assert change[CALLED].iloc[one_sided] and change.lfc_lower.iloc[one_sided] > 4
     assert all(np.isfinite(t.select_dtypes("number")).all(axis=None) for t in (change, vanilla))
@@ -130,7 +147,10 @@ def test_an_unseen_gene_is_never_called_and_one_seen_in_one_group_is(adata, mode
         ({"groupby": "cell_type", "idx1": [0]}, "either with groupby"),
         ({"groupby": "cell_type", "delta": -1}, "delta"),
         ({"groupby": "cell_type", "fdr_target": 5}, "fdr_target"),
-        ({"groupby": "cell_type", "mode": "vanilla", "sample_key": "batch"}, "no notion of a sample"),
+        (
+            {"groupby": "cell_type", "mode": "vanilla", "sample_key": "batch"},
+            "no notion of a sample",
+        ),
         ({"groupby": "batch", "sample_key": "batch"}, "Too few samples.* 1 and 1"),
     ],
 )
@@ -157,14 +177,22 @@ def found(table):
 
 def test_treated_against_control_donors_when_the_donor_is_the_batch(donors):
     cut = set(donors.adata.var_names[donors.adata.var.cut])
-    by_donor = found(donors.differential_expression(groupby="treated", group1=True, sample_key="donor"))
+    by_donor = found(
+        donors.differential_expression(groupby="treated", group1=True, sample_key="donor")
+    )
     assert cut <= by_donor and len(by_donor - cut) <= 1
-    by_cell = found(donors.differential_expression(groupby="treated", group1=True, batch_correction=False))
+    by_cell = found(
+        donors.differential_expression(groupby="treated", group1=True, batch_correction=False)
+    )
     assert len(by_cell - cut) > 15
 
 
 def test_a_split_of_donors_gives_no_call(donors):
-    assert not found(donors.differential_expression(idx1=donors.adata.obs.batch.cat.codes % 2 == 0, sample_key="donor"))
+    assert not found(
+        donors.differential_expression(
+            idx1=donors.adata.obs.batch.cat.codes % 2 == 0, sample_key="donor"
+        )
+    )
 
 
 def test_pairing_within_donors_finds_what_their_spread_would_hide(donors):
@@ -172,7 +200,12 @@ def test_pairing_within_donors_finds_what_their_spread_would_hide(donors):
     genes = adata.X.sum(0).argsort().argsort() >= 90
     adata.X = np.random.default_rng(0).binomial(adata.X, np.where(np.outer(half, genes), 0.65, 1))
     adata.obs["unpaired"] = adata.obs.donor.astype(str) + half.astype(str)
-    paired, unpaired = (found(donors.differential_expression(adata, idx1=half, sample_key=key, batch_correction=False)) for key in ("donor", "unpaired"))
+    paired, unpaired = (
+        found(
+            donors.differential_expression(adata, idx1=half, sample_key=key, batch_correction=False)
+        )
+        for key in ("donor", "unpaired")
+    )
     assert paired == set(adata.var_names[genes])
     assert len(unpaired) < 5
 
@@ -182,7 +215,9 @@ def test_samples_nested_in_batches(adata, model):
     lopsided = adata.obs.donor.isin([0, 1, 2, 3, 4, 6])
     assert not found(model.differential_expression(adata, idx1=lopsided, sample_key="donor"))
     genes = np.arange(100) % 10 == 0
-    table = model.differential_expression(thinned(adata, lopsided, genes, 0.2), idx1=lopsided, sample_key="donor")
+    table = model.differential_expression(
+        thinned(adata, lopsided, genes, 0.2), idx1=lopsided, sample_key="donor"
+    )
     assert len(found(table)) >= 8 and found(table) <= set(adata.var_names[genes])
     with pytest.raises(ValueError, match="share no batch"):
         model.differential_expression(adata, groupby="batch", sample_key="donor")
@@ -205,7 +240,7 @@ def test_the_posterior_is_calibrated_where_its_assumptions_hold():
     truth = np.where(rng.random(n) < 0.3, rng.normal(0, 0.8, n), 0)
     level, ones = rng.lognormal(3.5, 1, n), np.ones(n, np.float32)
     a, b = (rng.poisson(level * 2 ** (side * truth / 2)).astype(np.float32) for side in (1, -1))
-    changes = core.fold_changes(core.Evidence(a, b, ones, ones, 1e4 * ones))
+    changes = jax.device_get(core.fold_changes(core.Evidence(a, b, ones, ones, 1e4 * ones)))
     assert np.mean((changes.lfc_lower - 0.01 <= truth) & (truth <= changes.lfc_upper + 0.01)) > 0.94
     right = truth * np.sign(changes.lfc_mean) > 0.25
     for low, high in ((0.1, 0.5), (0.5, 0.9), (0.9, 1)):

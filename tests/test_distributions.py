@@ -42,7 +42,9 @@ def relative_error(found, expected):
     return np.max(np.abs(np.asarray(found) - expected) / (1 + np.abs(expected)))
 
 
-USUAL = grid([0, 1, 2, 7, 100, 1000, 5000], np.logspace(-4, 3, 15), np.logspace(-2, 3, 11), [-9, 0, 3])
+USUAL = grid(
+    [0, 1, 2, 7, 100, 1000, 5000], np.logspace(-4, 3, 15), np.logspace(-2, 3, 11), [-9, 0, 3]
+)
 
 
 def test_float32_values_match_scipy():
@@ -76,7 +78,9 @@ def test_gradients_match_autodiff_of_numpyro(x64, tolerance):
             return log_prob(x, jnp.exp(log_mu), jnp.exp(log_theta), gate)
 
         x, mu, theta, gate = USUAL
-        return np.array(jax.vmap(jax.grad(on_log_scale, (1, 2, 3)))(x, np.log(mu), np.log(theta), gate))
+        return np.array(
+            jax.vmap(jax.grad(on_log_scale, (1, 2, 3)))(x, np.log(mu), np.log(theta), gate)
+        )
 
     with jax.enable_x64():
         expected = gradients(numpyro_zinb)
@@ -96,7 +100,11 @@ def test_hessian_matches_the_closed_form():
     by_theta = special.polygamma(1, x + theta) - special.polygamma(1, theta) + 1 / theta
     by_theta += (x - 2 * mu - theta) / (mu + theta) ** 2
     mixed = (x - mu) / (mu + theta) ** 2
-    expected = [[(x + theta) / (mu + theta) ** 2 - x / mu**2, mixed, 0], [mixed, by_theta, 0], [0, 0, -0.25]]
+    expected = [
+        [(x + theta) / (mu + theta) ** 2 - x / mu**2, mixed, 0],
+        [mixed, by_theta, 0],
+        [0, 0, -0.25],
+    ]
     found = jax.hessian(lambda p: ours(x, *p))(jnp.array([mu, theta, gate]))
     np.testing.assert_allclose(found, expected, atol=1e-4)
 
@@ -114,7 +122,7 @@ def test_moments_and_samples_agree_with_the_probabilities(counts):
     mass = np.exp(counts.log_prob(support))
     assert mass.sum() == pytest.approx(1, abs=1e-4)
     assert counts.mean == pytest.approx(mass @ support, rel=1e-4)
-    assert counts.variance == pytest.approx(mass @ support**2 - counts.mean**2, rel=1e-3)
+    assert counts.variance == pytest.approx(mass @ support**2 - (mass @ support) ** 2, rel=1e-3)
     draws = counts.sample(jax.random.key(0), (40_000,))
     assert counts.support(draws).all()
     np.testing.assert_allclose(np.bincount(draws, minlength=200) / len(draws), mass, atol=0.01)
@@ -130,7 +138,9 @@ def test_shapes_and_transforms_follow_numpyro(make):
     np.testing.assert_array_equal(counts.mask(jnp.array([True, False, True])).log_prob(x)[:, 1], 0)
     np.testing.assert_allclose(jax.jit(lambda d: d.log_prob(x))(counts), expected, rtol=1e-5)
     stacked = jax.vmap(lambda mu: make(mu, jnp.arange(1.0, 4)))(jnp.ones((2, 1)))
-    np.testing.assert_allclose(jax.vmap(lambda d, x: d.log_prob(x))(stacked, x), expected, rtol=1e-5)
+    np.testing.assert_allclose(
+        jax.vmap(lambda d, x: d.log_prob(x))(stacked, x), expected, rtol=1e-5
+    )
     with pytest.raises(ValueError, match="mu"):
         make(-1.0, 1.0)
 

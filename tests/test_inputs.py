@@ -19,7 +19,9 @@ def untidy(matrix):
     n_cells, n_genes = dense.shape
     halves = np.hstack([dense // 2, dense - dense // 2])
     columns = np.tile(np.arange(n_genes)[::-1], 2 * n_cells)
-    return sparse.csr_matrix((halves.ravel(), columns, np.arange(n_cells + 1) * 2 * n_genes), dense.shape)
+    return sparse.csr_matrix(
+        (halves.ravel(), columns, np.arange(n_cells + 1) * 2 * n_genes), dense.shape
+    )
 
 
 def write(adata, path):
@@ -29,7 +31,13 @@ def write(adata, path):
 
 def finite(model):
     table = model.differential_expression(idx1=np.arange(model.adata.n_obs) % 2 == 0)
-    outputs = (model.history["elbo_train"], model.get_latent_representation(), model.get_imputed_means(), model.get_elbo(), table.select_dtypes("number"))
+    outputs = (
+        model.history["elbo_train"],
+        model.get_latent_representation(),
+        model.get_imputed_means(),
+        model.get_elbo(),
+        table.select_dtypes("number"),
+    )
     return all(np.isfinite(np.asarray(output)).all() for output in outputs)
 
 
@@ -53,7 +61,9 @@ def test_every_form_of_matrix_gives_the_same_embedding(adata, train, form, backe
         adata = anndata.read_h5ad(tmp_path / "cells.h5ad", backed="r")
     model = train(adata)
     np.testing.assert_array_equal(model.get_latent_representation(indices=[5, 1, 5]), expected)
-    np.testing.assert_array_equal(model.get_latent_representation(adata[[1, 5]])[[1, 0, 1]], expected)
+    np.testing.assert_array_equal(
+        model.get_latent_representation(adata[[1, 5]])[[1, 0, 1]], expected
+    )
 
 
 def test_a_view_a_layer_and_setup_anndata_give_the_same_embedding(adata, train, tmp_path):
@@ -76,7 +86,19 @@ def test_the_users_matrix_is_left_as_it_was(adata):
     np.testing.assert_array_equal((adata.X.data, adata.X.indices), before)
 
 
-@pytest.mark.parametrize("kind", ["ambient", "multimapped", "halved", "million", "zero gene", "empty cell", "lone cell", "equal totals"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "ambient",
+        "multimapped",
+        "halved",
+        "million",
+        "zero gene",
+        "empty cell",
+        "lone cell",
+        "equal totals",
+    ],
+)
 def test_odd_counts_train(adata, train, kind, caplog):
     rng, x = np.random.default_rng(0), adata.X.toarray()
     match kind:
@@ -126,11 +148,17 @@ def test_genes_are_matched_by_name(model, order):
     extra = model.adata[:20, :3].copy()
     extra.var_names = ["x", "y", "z"]
     wider = anndata.concat([model.adata[:20], extra], axis=1, merge="first")
-    np.testing.assert_array_equal(model.get_latent_representation(wider[:, order]), model.get_latent_representation(indices=range(20)))
+    np.testing.assert_array_equal(
+        model.get_latent_representation(wider[:, order]),
+        model.get_latent_representation(indices=range(20)),
+    )
 
 
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_matrix, sparse.csc_matrix])
-@pytest.mark.parametrize(("value", "word"), [(np.nan, "NaN"), (np.inf, "infinite"), (-np.inf, "infinite"), (-1, "negative")])
+@pytest.mark.parametrize(
+    ("value", "word"),
+    [(np.nan, "NaN"), (np.inf, "infinite"), (-np.inf, "infinite"), (-1, "negative")],
+)
 def test_impossible_values_are_located(adata, model, form, value, word):
     x = adata.X.toarray()
     x[[598, 599], [99, 0]] = value
@@ -161,7 +189,17 @@ def normalise(adata, kind):
 @pytest.mark.parametrize("source", ["simulated", "real"])
 @pytest.mark.parametrize(
     "kind",
-    ["log", "depth", "depth subset", "depth log", "depth 1e4 log subset", "depth log base2 subset", "depth 1e4 log rounded subset", "depth log scale", "depth log scale centre"],
+    [
+        "log",
+        "depth",
+        "depth subset",
+        "depth log",
+        "depth 1e4 log subset",
+        "depth log base2 subset",
+        "depth 1e4 log rounded subset",
+        "depth log scale",
+        "depth log scale centre",
+    ],
 )
 def test_normalised_values_are_refused_and_the_counts_pointed_to(request, source, kind):
     adata = request.getfixturevalue(source).copy()
@@ -219,7 +257,15 @@ def test_typos_get_the_close_match(adata, model, call, match):
 
 @pytest.mark.parametrize(
     "options",
-    [{"max_epochs": 0}, {"max_epochs": 2.5}, {"batch_size": -1}, {"train_size": 90}, {"n_epochs_kl_warmup": -1}, {"train_size": 1.0, "early_stopping": True}, {"optimizer": "adam"}],
+    [
+        {"max_epochs": 0},
+        {"max_epochs": 2.5},
+        {"batch_size": -1},
+        {"train_size": 90},
+        {"n_epochs_kl_warmup": -1},
+        {"train_size": 1.0, "early_stopping": True},
+        {"optimizer": "adam"},
+    ],
 )
 def test_impossible_training_options_are_named(adata, options):
     with pytest.raises((ValueError, TypeError), match=next(iter(options))):
@@ -271,13 +317,21 @@ def test_duplicate_genes_matter_only_where_names_are_matched(adata, model, train
     adata.var_names = ["twin", "twin", *adata.var_names[2:]]
     twins = train(adata)
     assert finite(twins)
-    assert len(twins.differential_expression(groupby="batch", mode="vanilla", batch_correction=False)) == 200
-    for call in (lambda: twins.get_latent_representation(adata[:, ::-1]), lambda: twins.get_imputed_means(gene_list=["twin"])):
+    assert (
+        len(twins.differential_expression(groupby="batch", mode="vanilla", batch_correction=False))
+        == 200
+    )
+    for call in (
+        lambda: twins.get_latent_representation(adata[:, ::-1]),
+        lambda: twins.get_imputed_means(gene_list=["twin"]),
+    ):
         with pytest.raises(ValueError, match=r"'twin'.*var_names_make_unique"):
             call()
 
 
-@pytest.mark.parametrize("change", [lambda a: normalise(a, "depth log"), lambda a: a.X.data.__imul__(2)])
+@pytest.mark.parametrize(
+    "change", [lambda a: normalise(a, "depth log"), lambda a: a.X.data.__imul__(2)]
+)
 def test_counts_changed_in_place_never_reach_the_model(adata, train, change):
     expected = train(adata).get_latent_representation()
     model = SCVI(adata, batch_key="batch")

@@ -36,7 +36,11 @@ def test_predictive_draws_from_the_prior_and_the_posterior(model, program):
     cells = model.get_cells()
     blank = cells._replace(counts=None)
     prior = Predictive(program[0], num_samples=3)(KEY, blank)
-    assert {k: v.shape for k, v in prior.items()} == {"z": (3, 600, 10), "library": (3, 600), "x": (3, 600, 100)}
+    assert {k: v.shape for k, v in prior.items()} == {
+        "z": (3, 600, 10),
+        "library": (3, 600),
+        "x": (3, 600, 100),
+    }
     latents = Predictive(program[1], num_samples=3)(KEY, cells)
     drawn = Predictive(program[0], latents)(KEY, blank)["x"]
     assert np.corrcoef(drawn.sum((0, 2)), cells.counts.sum(1))[0, 1] > 0.95
@@ -63,7 +67,14 @@ def test_condition_scope_and_render(model, program):
 def test_parameters_go_to_numpyro_and_back(adata, train):
     model = train(adata)
     before, cells = model.get_elbo(), model.get_cells()
-    svi = SVI(core.model, core.guide, optax.adam(1e-3), TraceMeanField_ELBO(), vae=model.vae, variables=model.variables)
+    svi = SVI(
+        core.model,
+        core.guide,
+        optax.adam(1e-3),
+        TraceMeanField_ELBO(),
+        vae=model.vae,
+        variables=model.variables,
+    )
     params = svi.run(KEY, 300, cells=cells, plate=128, progress_bar=False).params["scvi_params"]
     with pytest.raises(ValueError, match="not the parameters alone"):
         model.variables = params
@@ -81,7 +92,9 @@ def test_from_core_learns_the_callers_own_codes_and_scales(adata):
     variables = core.init_variables(vae, KEY, core.summarise(vae.config, cells))
     keys = {"batch_key": "batch", "continuous_covariate_keys": ["age"]}
     wrapped = SCVI.from_core(adata, vae, variables, cells, **keys)
-    np.testing.assert_allclose(wrapped.get_latent_representation(), core.encode(vae, variables, cells).z_loc, atol=1e-4)
+    np.testing.assert_allclose(
+        wrapped.get_latent_representation(), core.encode(vae, variables, cells).z_loc, atol=1e-4
+    )
     assert len(wrapped.differential_expression(groupby="cell_type")) == 300
 
     with pytest.raises(ValueError, match="one to one"):
@@ -98,9 +111,14 @@ def test_from_core_learns_the_callers_own_codes_and_scales(adata):
         ("own_loop", lambda v: v["accuracy"] > 0.95),
         ("many_seeds", lambda v: 0 < v["elbos"].std() < 1),
         ("joint_regression", lambda v: v["correlation"] > 0.9),
-        ("nuts_on_z", lambda v: (abs(v["draws"].mean(0) - v["encoded"].z_loc[0]) < 2 * v["draws"].std(0)).all()),
+        (
+            "nuts_on_z",
+            lambda v: (
+                abs(v["draws"].mean(0) - v["encoded"].z_loc[0]) < 2 * v["draws"].std(0)
+            ).all(),
+        ),
         ("mixture_prior", lambda v: 2.5 < np.exp(v["rise"]) < 5),
     ],
 )
 def test_example(name, holds):
-    assert holds(runpy.run_path(EXAMPLES / f"{name}.py"))
+    assert holds(runpy.run_path(str(EXAMPLES / f"{name}.py")))

@@ -21,7 +21,9 @@ def folder(model, tmp_path):
 
 def test_a_loaded_model_gives_the_same_outputs_and_trains_on(adata, model, folder):
     loaded = SCVI.load(str(folder), adata[:, ::-1])
-    np.testing.assert_array_equal(loaded.get_latent_representation(), model.get_latent_representation())
+    np.testing.assert_array_equal(
+        loaded.get_latent_representation(), model.get_latent_representation()
+    )
     assert loaded.get_elbo() == model.get_elbo()
     pd.testing.assert_frame_equal(loaded.history["elbo_train"], model.history["elbo_train"])
     loaded.train(5, enable_progress_bar=False)
@@ -41,7 +43,9 @@ def test_a_model_saved_in_format_1_still_gives_its_recorded_outputs():
     recorded = json.loads((FIXTURE / "outputs.json").read_text())
     model = SCVI.load(FIXTURE)
     obs = pd.DataFrame(recorded["obs"]).rename(index=str)
-    cells = anndata.AnnData(np.array(recorded["counts"]), obs, pd.DataFrame(index=model.schema.genes))
+    cells = anndata.AnnData(
+        np.array(recorded["counts"]), obs, pd.DataFrame(index=model.schema.genes)
+    )
     np.testing.assert_allclose(model.get_latent_representation(cells), recorded["z"], atol=1e-4)
     for name, values in model.get_likelihood_parameters(cells).items():
         np.testing.assert_allclose(values, recorded[name], rtol=1e-3)
@@ -62,7 +66,9 @@ def test_overwriting_must_be_asked_for_and_spares_other_files(adata, train, fold
 
 
 @pytest.mark.parametrize("files_written", [0, 1])
-def test_a_failed_save_leaves_the_older_model_whole(adata, model, train, folder, monkeypatch, files_written):
+def test_a_failed_save_leaves_the_older_model_whole(
+    adata, model, train, folder, monkeypatch, files_written
+):
     successes = [None] * files_written
 
     def filling_disk(descriptor):
@@ -79,7 +85,15 @@ def test_a_failed_save_leaves_the_older_model_whole(adata, model, train, folder,
 
 
 @pytest.mark.parametrize("pattern", ["*.json", "*.safetensors"])
-@pytest.mark.parametrize("damage", [lambda b: b[: len(b) // 2], lambda b: b"", lambda b: b.replace(b"batch", b"botch", 1), lambda b: b"[1]"])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda b: b[: len(b) // 2],
+        lambda b: b"",
+        lambda b: b.replace(b"batch", b"botch", 1),
+        lambda b: b"[1]",
+    ],
+)
 def test_a_damaged_file_is_named(folder, pattern, damage):
     (path,) = folder.glob(pattern)
     path.write_bytes(damage(path.read_bytes()))

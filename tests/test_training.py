@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 from anndata import AnnData
 from scipy import sparse
@@ -53,7 +54,9 @@ def test_training_compiles_its_step_once_and_a_second_model_nothing(compiled):
 
 
 def test_the_seed_fixes_the_result(adata, train):
-    first, again, other = (train(adata, seed=seed).get_latent_representation() for seed in (1, 1, 2))
+    first, again, other = (
+        train(adata, seed=seed).get_latent_representation() for seed in (1, 1, 2)
+    )
     np.testing.assert_array_equal(first, again)
     assert not np.allclose(first, other)
 
@@ -68,13 +71,24 @@ def test_training_again_goes_on_from_where_it_was(adata, train):
 
 def test_early_stopping_keeps_the_best_epoch(adata):
     model = SCVI(adata[:100], input_dropout_rate=0)
-    model.train(400, early_stopping=True, early_stopping_patience=4, optimizer=optax.adam(0.01), enable_progress_bar=False)
+    model.train(
+        400,
+        early_stopping=True,
+        early_stopping_patience=4,
+        optimizer=optax.adam(0.01),
+        enable_progress_bar=False,
+    )
     validation = losses(model, "elbo_validation")
     assert len(validation) == validation.argmin() + 5 < 400
 
     stopped_there = SCVI(adata[:100], input_dropout_rate=0)
     warmup = round(0.02 * 400 * 5)
-    stopped_there.train(int(validation.argmin()) + 1, train_size=0.9, optimizer=optax.adam(0.01), n_steps_kl_warmup=warmup)
+    stopped_there.train(
+        int(validation.argmin()) + 1,
+        train_size=0.9,
+        optimizer=optax.adam(0.01),
+        n_steps_kl_warmup=warmup,
+    )
     chex.assert_trees_all_close(model.variables, stopped_there.variables)
 
 
@@ -124,16 +138,35 @@ def test_counts_past_the_budget_are_never_dense_as_a_whole(monkeypatch):
 @pytest.mark.parametrize(
     "options",
     [
-        {"gene_likelihood": "nb", "dispersion": "gene-batch", "use_observed_lib_size": True, "n_layers": 2},
-        {"gene_likelihood": "poisson", "use_batch_norm": "none", "use_layer_norm": "both", "dropout_rate": 0.1},
-        {"size_factor_key": "size", "encode_covariates": True, "categorical_covariate_keys": ["lane"], "continuous_covariate_keys": ["reads"]},
+        {
+            "gene_likelihood": "nb",
+            "dispersion": "gene-batch",
+            "use_observed_lib_size": True,
+            "n_layers": 2,
+        },
+        {
+            "gene_likelihood": "poisson",
+            "use_batch_norm": "none",
+            "use_layer_norm": "both",
+            "dropout_rate": 0.1,
+        },
+        {
+            "size_factor_key": "size",
+            "encode_covariates": True,
+            "categorical_covariate_keys": ["lane"],
+            "continuous_covariate_keys": ["reads"],
+        },
         {"use_library": False},
     ],
     ids=lambda options: "-".join(options),
 )
 def test_every_option_fits_samples_and_saves(adata, options, tmp_path):
     rng = np.random.default_rng(0)
-    adata.obs = adata.obs.assign(size=adata.obs.library / 1e6, lane=rng.integers(3, size=600), reads=rng.normal(5e6, 1e6, 600))
+    adata.obs = adata.obs.assign(
+        size=adata.obs.library / 1e6,
+        lane=rng.integers(3, size=600),
+        reads=rng.normal(5e6, 1e6, 600),
+    )
     model = SCVI(adata, batch_key="batch", **options)
     model.train(30, enable_progress_bar=False)
     assert losses(model)[-1] < losses(model)[0] - 10
@@ -151,7 +184,9 @@ def test_every_option_fits_samples_and_saves(adata, options, tmp_path):
     assert drawn.X.sum(1).mean() == pytest.approx(totals.mean(), rel=0.3)
     assert model.differential_expression(groupby="cell_type")["is_de_fdr_0.05"].sum() >= 30
     model.save(tmp_path)
-    np.testing.assert_array_equal(SCVI.load(tmp_path).get_latent_representation(drawn), model.get_latent_representation(drawn))
+    np.testing.assert_array_equal(
+        SCVI.load(tmp_path).get_latent_representation(drawn), model.get_latent_representation(drawn)
+    )
 
 
 def test_a_covariate_keeps_its_effect_out_of_the_embedding(adata):
@@ -173,3 +208,30 @@ def test_an_optimiser_that_needs_the_loss_works(adata):
     model.train(3, optimizer=optax.chain(optax.adam(0.01), optax.contrib.reduce_on_plateau()))
     assert losses(model)[-1] < losses(model)[0]
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(model.variables))
+
+
+def test_many_small_batches_do_not_overfit():
+    adata = datasets.simulate(1200, n_batches=1)
+    adata.obs["well"] = np.arange(1200) % 50
+
+    def held_out_elbo(batch_key):
+        model = SCVI(adata[:600], batch_key=batch_key)
+        model.train(enable_progress_bar=False)
+        return model.get_elbo(adata[600:])
+
+    assert held_out_elbo("well") > held_out_elbo(None) - 5
+
+
+def test_small_batches_that_really_differ_are_corrected():
+    adata = datasets.simulate(120, 300, n_batches=4)
+
+    def share_between_batches(batch_key):
+        model = SCVI(adata, batch_key=batch_key)
+        model.train(enable_progress_bar=False)
+        z = pd.DataFrame(model.get_latent_representation())
+        return (
+            z.groupby(adata.obs.batch.cat.codes.to_numpy()).transform("mean").var().sum()
+            / z.var().sum()
+        )
+
+    assert share_between_batches("batch") < 0.1 < share_between_batches(None) / 2

@@ -93,17 +93,21 @@ class StandardNormal(nn.Module):
 
 
 class GeneOffsets(nn.Module):
-    """A number per cell and gene: its batch's `baseline`, plus learned effects of the covariates."""
+    """A number per cell and gene: its batch's `baseline`, plus learned effects of the covariates.
+
+    `gains`, of shape (covariates,), slow the learning of effects that rest on few cells.
+    """
 
     config: Config
 
     @nn.compact
-    def __call__(self, covariates: Array, baseline: Array | float) -> Array:
+    def __call__(self, covariates: Array, gains: Array, baseline: Array | float) -> Array:
         n_batches, n_genes = self.config.n_batches, self.config.n_genes
         bias = self.param("bias", nn.initializers.zeros, (n_genes,), jnp.float32)
         kernel = self.param(
             "kernel", nn.initializers.zeros, (covariates.shape[1], n_genes), jnp.float32
         )
+        kernel = kernel * gains[: len(kernel), None]
         table = jnp.concatenate([kernel[:n_batches] + bias + baseline, kernel[n_batches:]])
         # On accelerators the default precision would round these logarithms to three digits.
         return jnp.matmul(covariates, table, precision="highest")

@@ -10,6 +10,16 @@ from jaxscvi.core.config import Config
 _LEAST_LIBRARY_VARIANCE = 0.01
 # Added to each gene's spread, so that standardising does not blow up the rarest genes.
 _SPREAD_OFFSET = 0.1
+# With fewer cells than about this, a batch's own weights can mostly fit noise.
+_SMALL_BATCH = 100
+
+
+def indicator(
+    codes: np.ndarray, n_codes: int, weights: np.ndarray | float = 1.0
+) -> sparse.csr_array:
+    """The matrix of shape (n_codes, cells) that sums weighted cells by their code."""
+    values = np.broadcast_to(weights, len(codes))
+    return sparse.csr_array((values, (codes, np.arange(len(codes)))), shape=(n_codes, len(codes)))
 
 
 def summarise(config: Config, cells: Cells) -> dict[str, np.ndarray]:
@@ -26,29 +36,22 @@ def summarise(config: Config, cells: Cells) -> dict[str, np.ndarray]:
 
     Returns
     -------
-    The arrays that `init` stores in ``variables["statistics"]``.
+    The arrays that `init_variables` stores in ``variables["statistics"]``.
     """
-    check_shapes(config, cells, cells.counts.shape[0])
-    counts = sparse.csr_array(
-        cells.counts if sparse.issparse(cells.counts) else np.asarray(cells.counts)
-    )
+    counts, codes = _checked(config, cells)
     totals = counts.sum(axis=1, dtype=np.float64)
-    batch = np.zeros(len(totals), int) if cells.batch is None else np.asarray(cells.batch)
-    if not np.isfinite(totals).all() or counts.data.min(initial=0) < 0 or not totals.any():
-        raise ValueError("Cells.counts must be finite, not negative, and not all zero.")
-    if batch.min() < 0 or batch.max() >= config.n_batches:
-        raise ValueError(
-            f"Cells.batch must hold codes from 0 to n_batches - 1 = {config.n_batches - 1}."
-        )
-    kept = np.flatnonzero(totals > 0)
-    members = sparse.csr_array(
-        (np.ones(len(kept), np.float32), (batch[kept], kept)), (config.n_batches, len(totals))
-    )
-    sizes = members.sum(axis=1)
+    kept = totals > 0
+    members = [
+        indicator(column, n_codes, kept.astype(np.float32))
+        for column, n_codes in zip(codes, (config.n_batches, *config.n_categories), strict=True)
+    ]
+    in_batch, sizes = members[0], members[0].sum(axis=1)
 
-    log_totals = np.log(np.maximum(totals, 1))
-    mean = np.where(sizes > 0, members @ log_totals / np.maximum(sizes, 1), log_totals[kept].mean())
-    variance = members @ (log_totals - mean[batch]) ** 2 / np.maximum(sizes, 1)
+    log_totals = np.log(np.where(kept, totals, 1))
+    mean = np.where(
+        sizes > 0, in_batch @ log_totals / np.maximum(sizes, 1), log_totals[kept].mean()
+    )
+    variance = in_batch @ (log_totals - mean[codes[0]]) ** 2 / np.maximum(sizes, 1)
     variance = np.where(sizes > 1, variance, log_totals[kept].var())
 
     depth = totals if config.library_from_counts else np.ones(len(totals))
@@ -58,24 +61,65 @@ def summarise(config: Config, cells: Cells) -> dict[str, np.ndarray]:
     depth = np.maximum(depth * depth_unit, 1)
     typical_depth = np.median(depth[kept])
 
-    # A pseudo-count per gene, spread as in all cells, pulls a small batch towards the others.
-    by_batch = (members @ counts).toarray()
-    overall = (by_batch.sum(0) + 1) / (by_batch.sum() + config.n_genes)
-    shares = (by_batch + config.n_genes * overall) / ((members @ depth)[:, None] + config.n_genes)
-
     scaling = np.repeat((typical_depth / depth).astype(np.float32), np.diff(counts.indptr))
-    features = np.log1p(counts.data * scaling)
-    first, second = (
-        np.bincount(counts.indices, f, config.n_genes) / len(kept) for f in (features, features**2)
+    features = sparse.csr_array(
+        (np.log1p(counts.data * scaling), counts.indices, counts.indptr), counts.shape
     )
+    feature_mean = features.sum(axis=0) / kept.sum()
+    feature_variance = np.maximum(features.power(2).sum(axis=0) / kept.sum() - feature_mean**2, 0)
+    trust, gains = _trust_and_gains(
+        sparse.vstack(members, format="csr"), features, feature_mean, feature_variance
+    )
+
+    # A pseudo-count per gene, spread as in all cells, keeps every share positive.
+    by_batch, weight = (in_batch @ counts).toarray(), trust[: config.n_batches, None]
+    overall = (by_batch.sum(0) + 1) / (by_batch.sum() + config.n_genes)
+    shares = (by_batch + config.n_genes * overall) / ((in_batch @ depth)[:, None] + config.n_genes)
+
     statistics = {
         "batch_shares": sizes / sizes.sum(),
         "library_mean": mean,
         "library_variance": np.maximum(variance, _LEAST_LIBRARY_VARIANCE),
         "depth_unit": depth_unit,
         "typical_depth": typical_depth,
-        "log_shares": np.log(shares),
-        "feature_mean": first,
-        "feature_scale": 1 / (np.sqrt(np.maximum(second - first**2, 0)) + _SPREAD_OFFSET),
+        "feature_mean": feature_mean,
+        "feature_scale": 1 / (np.sqrt(feature_variance) + _SPREAD_OFFSET),
+        "log_shares": np.log(weight * shares + (1 - weight) * overall),
+        "covariate_gains": np.concatenate([gains, np.ones(config.n_continuous)]),
     }
     return {name: np.asarray(value, np.float32) for name, value in statistics.items()}
+
+
+def _checked(config: Config, cells: Cells) -> tuple[sparse.csr_array, list[np.ndarray]]:
+    """The counts, and the codes of the batch and of each categorical covariate."""
+    n_cells = cells.counts.shape[0]
+    check_shapes(config, cells, n_cells)
+    counts = sparse.csr_array(
+        cells.counts if sparse.issparse(cells.counts) else np.asarray(cells.counts)
+    )
+    if not np.isfinite(counts.data).all() or (counts.data < 0).any() or not counts.data.any():
+        raise ValueError("Cells.counts must be finite, not negative, and not all zero.")
+    codes = [np.zeros(n_cells, int) if cells.batch is None else np.asarray(cells.batch)]
+    codes += list(np.asarray(cells.categorical).T) if config.n_categories else []
+    for column, n_codes in zip(codes, (config.n_batches, *config.n_categories), strict=True):
+        if column.min() < 0 or column.max() >= n_codes:
+            raise ValueError(
+                f"The Config has {n_codes} batches or levels, but Cells has codes up to {column.max()}, from {column.min()}."
+            )
+    return counts, codes
+
+
+def _trust_and_gains(
+    members: sparse.csr_array, features: sparse.csr_array, mean: np.ndarray, variance: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """How far to believe each batch's or category's mean, and how fast to learn more: 0 to 1.
+
+    A large one is believed. A small one is, as far as it departs from the mean of all cells by
+    more than chance would give (the factor of James and Stein), and it learns slowly either way.
+    """
+    sizes = members.sum(axis=1, dtype=np.float64)
+    departure = (members @ features).toarray() / np.maximum(sizes, 1)[:, None] - mean
+    over_chance = sizes * (departure**2).sum(axis=1) / (variance.sum() + 1e-12)
+    large = sizes**2 / (sizes**2 + _SMALL_BATCH**2)
+    trust = np.maximum(large, (1 - 1 / np.maximum(over_chance, 1)) ** 2)
+    return trust, trust * large

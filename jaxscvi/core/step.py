@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import struct
 from jax import Array
@@ -64,20 +65,18 @@ def init(
     penalties
         Extra terms in the loss, such as `MMD`.
     """
-    return _init(vae, key, variables, optimizer, kl_warmup_steps, tuple(penalties))
+    arrays = _initial_arrays(variables, optimizer)
+    counters = jax.device_put((np.int32(0), kl_warmup_steps + np.int32(0)))
+    return TrainState(*arrays, jax.device_put(key), *counters, vae, optimizer, tuple(penalties))
 
 
-@partial(jax.jit, static_argnames=("vae", "optimizer", "penalties"))
-def _init(vae, key, variables, optimizer, kl_warmup_steps, penalties) -> TrainState:
-    # A weakly typed leaf would change its type in the first step, and compile the step twice.
-    variables, optimizer_state = jax.tree.map(
-        lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)),
-        (variables, optimizer.init(variables["params"])),
-    )
-    warmup = jnp.asarray(kl_warmup_steps, jnp.int32)
-    return TrainState(
-        variables, optimizer_state, key, jnp.zeros((), jnp.int32), warmup, vae, optimizer, penalties
-    )
+@partial(jax.jit, static_argnames="optimizer")
+def _initial_arrays(variables: Variables, optimizer: optax.GradientTransformation) -> Any:
+    # A leaf that is weakly typed, or narrower than JAX's default float, would change its type in
+    # the first step, which then compiles twice.
+    variables = jax.tree.map(lambda leaf: leaf.astype(jnp.zeros(()).dtype), variables)
+    optimizer_state = optimizer.init(variables["params"])
+    return variables, jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), optimizer_state)
 
 
 @jax.jit

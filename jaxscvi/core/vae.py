@@ -130,6 +130,7 @@ class VAE(nn.Module):
         features = (features - self._statistic("feature_mean")) * self._statistic("feature_scale")
         if train and config.input_dropout_rate:
             features = dropout(self.make_rng("dropout"), features, config.input_dropout_rate)
+        covariates *= self._statistic("covariate_gains")
         mean, log_variance = self.encoder_net(features, covariates, train)
         if mean.shape != (len(features), config.n_latent + 1):
             raise ValueError(
@@ -149,11 +150,12 @@ class VAE(nn.Module):
         """The likelihood's parameters at `z`, under the covariates of `cells`."""
         config = self.config
         covariates = covariate_matrix(config, cells, len(z))
-        logits, gate_logits = self.decoder_net(z, covariates, train)
-        logits += self.rho_offsets(covariates, self._statistic("log_shares"))
+        gains = self._statistic("covariate_gains")
+        logits, gate_logits = self.decoder_net(z, covariates * gains, train)
+        logits += self.rho_offsets(covariates, gains, self._statistic("log_shares"))
         rho = jax.nn.softmax(logits) if config.library_from_counts else jnp.exp(logits)
         if config.gene_likelihood == "zinb":
-            gate_logits += self.gate_offsets(covariates, INITIAL_GATE_LOGIT)
+            gate_logits += self.gate_offsets(covariates, gains, INITIAL_GATE_LOGIT)
         else:
             gate_logits = jnp.array(-jnp.inf)
         if config.gene_likelihood == "poisson":
@@ -163,7 +165,7 @@ class VAE(nn.Module):
             if config.dispersion == "gene-batch"
             else jnp.ones((1, 1))
         )
-        return Decoded(rho, jnp.exp(self.log_theta(batches, INITIAL_LOG_THETA)), gate_logits)
+        return Decoded(rho, jnp.exp(self.log_theta(batches, gains, INITIAL_LOG_THETA)), gate_logits)
 
     @nn.nowrap
     def count_distribution(self, decoded: Decoded, library: Array) -> dist.Distribution:

@@ -18,16 +18,17 @@ def describe_normalisation(sample: csr_array) -> str | None:
     if np.array_equal(values, np.rint(values)):
         return None
     cells = [cell for cell in np.split(values, sample.indptr[1:-1]) if len(cell)]
-    if values.max() < _LARGEST_LOG:
+    units = _units(cells)
+    if _equal_totals(cells) or len(set(units)) > max(2, len(units) / 10):
+        return "normalised for depth"
+    if values.max() < _LARGEST_LOG and not units:
         for undo in _UNDO_LOG:
             undone = [undo(cell) for cell in cells]
             if _equal_totals(undone) or _units(undone):
                 return "log-normalised"
-        if np.mean(values != np.rint(values)) > 0.9 and _deeper_cells_have_lower_values(cells):
+        mostly_fractions = np.mean(values != np.rint(values)) > 0.9
+        if mostly_fractions and (_own_value_of_one(cells) or _deeper_cells_are_lower(cells)):
             return "log-normalised"
-    units = _units(cells)
-    if _equal_totals(cells) or len(set(units)) > max(2, len(units) / 10):
-        return "normalised for depth"
     return "scaled" if _equal_gene_spreads(sample) else None
 
 
@@ -48,7 +49,13 @@ def _units(cells: list[np.ndarray]) -> list[float]:
     return units if len(units) > informative / 2 else []
 
 
-def _deeper_cells_have_lower_values(cells: list[np.ndarray]) -> bool:
+def _own_value_of_one(cells: list[np.ndarray]) -> bool:
+    """A cell's many counts of 1 stay tied as its smallest value, which differs between cells."""
+    tied = [cell.min() for cell in cells if (cell == cell.min()).sum() > 2 + len(cell) / 10]
+    return len(tied) > len(cells) / 2 and len(set(tied)) > max(5, len(tied) / 10)
+
+
+def _deeper_cells_are_lower(cells: list[np.ndarray]) -> bool:
     """Counts rise with the number of genes detected; values divided by depth fall."""
     detected, typical = [len(cell) for cell in cells], [np.median(cell) for cell in cells]
     if len(cells) < 30 or np.ptp(detected) == 0 or np.ptp(typical) == 0:

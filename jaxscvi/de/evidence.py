@@ -1,13 +1,13 @@
 """From weighed units to each group's mean and its uncertainty."""
 
 import numpy as np
+from scipy.special import fdtri
 
 from jaxscvi.core import Evidence
 from jaxscvi.de.design import Replicates, Side
 
-# How many cells, and how many samples, the borrowed estimates of the spread are worth.
+# How many cells the model's estimate of the spread is worth.
 _BORROWED_CELLS = 10
-_BORROWED_SAMPLES = 4
 _LEAST_GENES_TO_CENTRE = 30
 
 
@@ -43,14 +43,27 @@ def from_samples(first: Side, second: Side, replicates: Replicates) -> Evidence:
     abundant = mean >= np.median(mean[mean > 0])
     excess = max(0, np.median((spread - from_cells_alone)[abundant] / mean[abundant]))
     borrowed = from_cells_alone + excess * mean
-    spread = np.maximum(
-        spread, (freedom * spread + _BORROWED_SAMPLES * borrowed) / (freedom + _BORROWED_SAMPLES)
-    )
+    worth = _borrowed_samples(spread[abundant] / borrowed[abundant], freedom)
+    spread = np.maximum(spread, (freedom * spread + worth * borrowed) / (freedom + worth))
     return cells._replace(
         noise_a=np.maximum(cells.noise_a, spread * leverage_a),
         noise_b=np.maximum(cells.noise_b, spread * leverage_b),
-        degrees_of_freedom=np.full(len(mean), freedom + _BORROWED_SAMPLES),
+        degrees_of_freedom=np.full(len(mean), freedom + worth),
     )
+
+
+def _borrowed_samples(ratios: np.ndarray, freedom: int) -> int:
+    """How many samples the other genes' spread is worth: from 3, if genes differ widely, to 30.
+
+    It is the F distribution whose upper tail is as long as that of own over borrowed spread.
+    Few samples show that tail poorly, so they never borrow more than twice their own worth.
+    """
+    candidates, tail = (
+        np.arange(3, np.clip(2 * freedom, 3, 30) + 1),
+        np.quantile(ratios, [0.5, 0.98]),
+    )
+    expected = fdtri(freedom, candidates, 0.98) / fdtri(freedom, candidates, 0.5)
+    return int(candidates[np.abs(expected * tail[0] - tail[1]).argmin()])
 
 
 def centred(evidence: Evidence) -> Evidence:

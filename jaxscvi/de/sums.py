@@ -7,6 +7,7 @@ from scipy import sparse
 
 from jaxscvi import core, device
 from jaxscvi.chunks import Job
+from jaxscvi.core.statistics import indicator
 
 
 class Sums(NamedTuple):
@@ -40,16 +41,6 @@ class Sums(NamedTuple):
         """From the spread between cells; zero for a single cell."""
         squares = self.wwyy - 2 * self.mean * self.wwy + self.mean**2 * self.ww
         return np.maximum(squares, 0) / self.w**2 * self.n / np.maximum(self.n - 1, 1)
-
-
-def indicator(
-    labels: np.ndarray, n_labels: int, weights: np.ndarray | float = 1.0
-) -> sparse.csr_array:
-    """The matrix of shape (labels, cells) that sums weighted cells by label."""
-    values = np.broadcast_to(weights, len(labels))
-    return sparse.csr_array(
-        (values, (labels, np.arange(len(labels)))), shape=(n_labels, len(labels))
-    )
 
 
 def sum_units(job: Job, units: np.ndarray) -> Sums:

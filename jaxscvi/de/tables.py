@@ -12,10 +12,11 @@ from scipy.special import expit
 
 from jaxscvi import core
 from jaxscvi.chunks import Job
+from jaxscvi.core.statistics import indicator
 from jaxscvi.data.schema import Schema
 from jaxscvi.de import design, evidence
 from jaxscvi.de.groups import Comparison
-from jaxscvi.de.sums import indicator, sum_units
+from jaxscvi.de.sums import sum_units
 from jaxscvi.messages import require_between, require_choice, require_whole
 
 logger = logging.getLogger("jaxscvi")

@@ -1,0 +1,230 @@
+"""Time jaxscvi and scvi-tools on one h5ad file of raw counts, in one sitting.
+
+Writes NAME.json and NAME.png. Each figure comes from a fresh process. The parts are
+  default  each library's defaults, from process start to embedding; then its outputs
+  curve    held-out ELBO against time, with shorter schedules for both
+  step     one training step of 128 cells, beside the floor
+"""
+
+import argparse
+import json
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import anndata
+import matplotlib.pyplot as plt
+import numpy as np
+import psutil
+from scipy import sparse
+
+PEER = "scvi-tools==1.5.3"
+OURS_REPEATS = 3
+PEER_SCHEDULES = {
+    "early stopping": {"early_stopping": True, "train_size": 0.9},
+    "early stopping, minibatch 1024": {
+        "early_stopping": True,
+        "train_size": 0.9,
+        "batch_size": 1024,
+    },
+}
+
+
+def arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("file", type=Path)
+    parser.add_argument("--batch-key")
+    parser.add_argument("--label-key", help="cell types, for neighbour scores and DE")
+    parser.add_argument(
+        "--parts",
+        nargs="+",
+        choices=["default", "curve", "step"],
+        default=["default", "curve", "step"],
+    )
+    parser.add_argument("--cells", type=int, help="keep this many cells, at random")
+    parser.add_argument("--genes", type=int, help="keep this many genes, at random")
+    parser.add_argument("--depth", type=float, help="keep this share of the counts")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--name", help="of the output files (default: the input's)")
+    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "out")
+    parser.add_argument("--no-peer", action="store_true", help="measure jaxscvi alone")
+    parser.add_argument(
+        "--peer-env", type=Path, default=Path(".venv-scvi"), help="made if it is missing"
+    )
+    parser.add_argument(
+        "--peer-base", default=sys.executable, help="a Python of 3.12 or later to make it from"
+    )
+    return parser.parse_args()
+
+
+def peer_python(args: argparse.Namespace) -> str:
+    python = str(args.peer_env / "bin" / "python")
+    if not any(args.peer_env.glob("lib/*/site-packages/scvi")):
+        subprocess.run([args.peer_base, "-m", "venv", args.peer_env], check=True)
+        subprocess.run([python, "-m", "pip", "install", PEER, "scikit-learn"], check=True)
+    return python
+
+
+def prepare(args: argparse.Namespace, path: Path) -> tuple[int, int]:
+    adata, rng = anndata.read_h5ad(args.file), np.random.default_rng(0)
+    rows, columns = (
+        np.sort(rng.permutation(n)[:kept])
+        for n, kept in zip(adata.shape, (args.cells, args.genes), strict=True)
+    )
+    adata = adata[rows, columns].copy()
+    adata.X = sparse.csr_matrix(adata.X, dtype=np.float32)
+    if args.depth:
+        adata.X.data[:] = rng.binomial(adata.X.data.astype(int), args.depth)
+        adata.X.eliminate_zeros()
+    adata = adata[adata.X.getnnz(axis=1) > 0].copy()
+    with anndata.settings.override(allow_write_nullable_strings=True):
+        adata.write_h5ad(path)
+    return adata.shape
+
+
+def measure(args: argparse.Namespace, scratch: Path) -> dict[str, Any]:
+    results: dict[str, Any] = {
+        "file": args.file.name,
+        "shape": prepare(args, scratch / "cells.h5ad"),
+    }
+    results["hardware"] = (
+        f"{processor()}, {os.cpu_count()} cores, {psutil.virtual_memory().total / 2**30:.0f} GiB"
+    )
+    pythons = {"jaxscvi": sys.executable} | ({} if args.no_peer else {"scvi": peer_python(args)})
+
+    def run(
+        library: str, task: str = "fit", outputs: bool = False, cached: bool = False, **train: Any
+    ) -> dict:
+        print(f"{library} {task} {train or ''}", file=sys.stderr)
+        job = {
+            "library": library,
+            "task": task,
+            "file": str(scratch / "cells.h5ad"),
+            "train": train,
+            "outputs": outputs,
+        }
+        job |= {
+            "batch_key": args.batch_key,
+            "label_key": args.label_key,
+            "seed": args.seed,
+            "start": time.time(),
+        }
+        cache = {
+            "JAX_ENABLE_COMPILATION_CACHE": str(cached),
+            "JAX_COMPILATION_CACHE_DIR": str(scratch / "cache"),
+            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        }
+        command = [pythons[library], Path(__file__).with_name("worker.py"), json.dumps(job)]
+        done = subprocess.run(command, capture_output=True, text=True, env=os.environ | cache)
+        if done.returncode:
+            sys.exit(done.stderr)
+        return json.loads(done.stdout.splitlines()[-1])
+
+    def median_run(**options: Any) -> dict:
+        runs = sorted(
+            (run("jaxscvi", **options) for _ in range(OURS_REPEATS)), key=lambda r: r["seconds"]
+        )
+        return runs[len(runs) // 2] | {"all_seconds": [r["seconds"] for r in runs]}
+
+    if "step" in args.parts:
+        results["step"] = {library: run(library, "step") for library in pythons}
+    if {"default", "curve"} & set(args.parts):
+        results["default"] = {"jaxscvi": median_run(outputs=True)}
+        run("jaxscvi", cached=True)
+        results["default"]["jaxscvi, warm cache"] = run("jaxscvi", cached=True)
+        if not args.no_peer:
+            results["default"]["scvi"] = run("scvi", outputs=True)
+    if "curve" in args.parts:
+        epochs = results["default"]["jaxscvi"]["epochs"]
+        results["shorter"] = [run("jaxscvi", max_epochs=max(1, epochs // k)) for k in (8, 3)]
+        if not args.no_peer:
+            results["peer_schedules"] = {
+                name: run("scvi", **train) for name, train in PEER_SCHEDULES.items()
+            }
+    return results
+
+
+def processor() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    return next(
+        (line.split(": ")[1] for line in lines if line.startswith("model name")), platform.machine()
+    )
+
+
+def ratios(results: dict[str, Any]) -> dict[str, float]:
+    """scvi-tools' cost over ours."""
+    found = {}
+    for part in ("default", "step"):
+        ours, peer = (results.get(part, {}).get(library, {}) for library in ("jaxscvi", "scvi"))
+        found |= {
+            k: round(peer[k] / ours[k], 1)
+            for k in ours
+            if k in peer and k.endswith(("seconds", "_ms", "_mib"))
+        }
+    return found
+
+
+def plot(results: dict[str, Any], path: Path) -> None:
+    panels = [part for part in ("default", "step") if part in results]
+    figure, axes = plt.subplot_mosaic(
+        [panels], figsize=(5.5 * len(panels), 4), layout="constrained"
+    )
+    if "default" in results:
+        ax, default = axes["default"], results["default"]
+        ours = [
+            (run["seconds"], run["elbo"])
+            for run in [*results.get("shorter", []), default["jaxscvi"]]
+        ]
+        ax.plot(*zip(*ours, strict=True), "o-", label="jaxscvi (last point: default)")
+        peers = {"default": default["scvi"]} if "scvi" in default else {}
+        for name, run in (peers | results.get("peer_schedules", {})).items():
+            ax.plot(
+                *zip(*run["curve"], (run["seconds"], run["elbo"]), strict=True),
+                ".-",
+                label=f"scvi-tools, {name}",
+            )
+        ax.set(xscale="log", xlabel="Seconds from process start", ylabel="Held-out ELBO per cell")
+        best = max(elbo for _, elbo in ours)
+        ax.set_ylim(best * 1.1, best * 0.99)
+        ax.legend(fontsize=8)
+    if "step" in results:
+        ours, peer = results["step"]["jaxscvi"], results["step"].get("scvi", {})
+        bars = {
+            "floor": ours["floor_ms"],
+            "jaxscvi": ours["step_ms"],
+            "scvi-tools,\nmodule alone": peer.get("without_lightning_ms"),
+            "scvi-tools": peer.get("step_ms"),
+        }
+        bars = {name: value for name, value in bars.items() if value}
+        axes["step"].bar_label(axes["step"].bar(list(bars), list(bars.values())), fmt="%.1f")
+        axes["step"].set(ylabel="Milliseconds a step of 128 cells")
+    n_cells, n_genes = results["shape"]
+    figure.suptitle(
+        f"{results['file']}, {n_cells:,} cells by {n_genes:,} genes\n{results['hardware']}",
+        fontsize=10,
+    )
+    figure.savefig(path, dpi=100)
+
+
+def main() -> None:
+    args = arguments()
+    with tempfile.TemporaryDirectory() as scratch:
+        results = measure(args, Path(scratch))
+    results["ratios"] = ratios(results)
+    args.out.mkdir(parents=True, exist_ok=True)
+    name = args.name or args.file.stem
+    (args.out / f"{name}.json").write_text(json.dumps(results, indent=1))
+    plot(results, args.out / f"{name}.png")
+    print(f"scvi-tools over jaxscvi: {results['ratios']}\nWrote {args.out / name}.json and .png")
+
+
+if __name__ == "__main__":
+    main()
