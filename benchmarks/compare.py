@@ -2,6 +2,7 @@
 
 Writes NAME.json and NAME.png. Each figure comes from a fresh process. The parts are
   default  each library's defaults, from process start to embedding; then its outputs
+  warm     jaxscvi's default again, with a warm compile cache
   curve    held-out ELBO against time, with shorter schedules for both
   step     one training step of 128 cells, beside the floor
 """
@@ -24,7 +25,7 @@ import psutil
 from scipy import sparse
 
 PEER = "scvi-tools==1.5.3"
-OURS_REPEATS = 3
+PARTS = ("default", "warm", "curve", "step")
 PEER_SCHEDULES = {
     "early stopping": {"early_stopping": True, "train_size": 0.9},
     "early stopping, minibatch 1024": {
@@ -42,11 +43,9 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("file", type=Path)
     parser.add_argument("--batch-key")
     parser.add_argument("--label-key", help="cell types, for neighbour scores and DE")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument(
-        "--parts",
-        nargs="+",
-        choices=["default", "curve", "step"],
-        default=["default", "curve", "step"],
+        "--repeats", type=int, default=3, help="of jaxscvi's default; the median counts"
     )
     parser.add_argument("--cells", type=int, help="keep this many cells, at random")
     parser.add_argument("--genes", type=int, help="keep this many genes, at random")
@@ -129,16 +128,17 @@ def measure(args: argparse.Namespace, scratch: Path) -> dict[str, Any]:
 
     def median_run(**options: Any) -> dict:
         runs = sorted(
-            (run("jaxscvi", **options) for _ in range(OURS_REPEATS)), key=lambda r: r["seconds"]
+            (run("jaxscvi", **options) for _ in range(args.repeats)), key=lambda r: r["seconds"]
         )
         return runs[len(runs) // 2] | {"all_seconds": [r["seconds"] for r in runs]}
 
+    if "warm" in args.parts:
+        run("jaxscvi", cached=True)
+        results["warm"] = run("jaxscvi", cached=True)
     if "step" in args.parts:
         results["step"] = {library: run(library, "step") for library in pythons}
     if {"default", "curve"} & set(args.parts):
         results["default"] = {"jaxscvi": median_run(outputs=True)}
-        run("jaxscvi", cached=True)
-        results["default"]["jaxscvi, warm cache"] = run("jaxscvi", cached=True)
         if not args.no_peer:
             results["default"]["scvi"] = run("scvi", outputs=True)
     if "curve" in args.parts:

@@ -23,7 +23,7 @@ def current() -> Any:
 
 
 def dense_budget() -> int:
-    """The most bytes that dense counts may take on the device: 512 MiB, or a quarter of an accelerator."""
+    """The bytes that dense counts may take: 512 MiB, or a quarter of an accelerator's memory."""
     statistics = current().memory_stats() or {}
     return statistics.get("bytes_limit", 4 * CPU_DENSE_BUDGET) // 4
 
@@ -33,8 +33,8 @@ def require_memory(shape: tuple[int, ...], bytes_per_value: int, advice: str) ->
     needed, free = math.prod(shape) * bytes_per_value, psutil.virtual_memory().available
     if needed > 0.8 * free:
         raise MemoryError(
-            f"A result of shape {shape} needs {needed / 2**30:,.1f} GiB, and {free / 2**30:,.1f} GiB "
-            f"of memory are free. {advice}"
+            f"A result of shape {shape} needs {needed / 2**30:,.1f} GiB, and "
+            f"{free / 2**30:,.1f} GiB of memory are free. {advice}"
         )
 
 

@@ -31,7 +31,7 @@ class Feed:
     def legs(
         self, n_epochs: int, rng: np.random.Generator
     ) -> Iterator[tuple[core.Cells, np.ndarray]]:
-        """Yield the arguments of `train_epoch`: cells on the device, and the order to take them in."""
+        """Yield the arguments of `train_epoch`: cells on the device, and their order."""
         everything = self._send_all() if self.dense_bytes <= device.dense_budget() else None
         for _ in range(n_epochs):
             shuffled = rng.permutation(len(self.rows)).astype(np.int32)

@@ -138,7 +138,7 @@ def run(
                 bar.update(len(info.loss))
                 yield Checkpoint(best or state.variables, None)
 
-            mean = core.StepInfo(*np.mean(infos, axis=(0, 2), dtype=float).tolist())
+            mean: Any = core.StepInfo(*np.mean(infos, axis=(0, 2), dtype=float).tolist())
             record = {
                 "elbo_train": -mean.elbo,
                 "reconstruction_loss_train": -mean.reconstruction,
@@ -179,8 +179,8 @@ def _finite_legs(
             step = first_step + (bad.argmax() + 1 if bad.any() else len(bad))
             raise FloatingPointError(
                 f"The loss or its gradient became non-finite at step {step}. The model keeps the "
-                f"parameters it had after {first_step} steps of this run. Try a lower learning rate, such "
-                "as optimizer=optax.adam(1e-3), and look for extreme counts or covariates."
+                f"parameters it had after {first_step} steps of this run. Try a lower learning "
+                "rate, such as optimizer=optax.adam(1e-3), and look for extreme covariates."
             )
         yield state, info
 

@@ -38,12 +38,14 @@ class SCVI:
     ----------
     adata
         Cells by genes.
-    layer, batch_key, labels_key, size_factor_key, categorical_covariate_keys, \\
-continuous_covariate_keys, check_counts
+    layer, batch_key, labels_key, size_factor_key, check_counts
         See `setup_anndata`. Those given here replace those it recorded.
-    n_hidden, n_latent, n_layers, dropout_rate, input_dropout_rate, gene_likelihood, dispersion, \\
-use_batch_norm, use_layer_norm, encode_covariates
-        See `jaxscvi.core.Config`.
+    categorical_covariate_keys, continuous_covariate_keys
+        Likewise.
+    n_hidden, n_latent, n_layers, dropout_rate, input_dropout_rate
+        The networks. See `jaxscvi.core.Config`.
+    gene_likelihood, dispersion, use_batch_norm, use_layer_norm, encode_covariates
+        The model's options. See `jaxscvi.core.Config`.
     use_observed_lib_size
         Take each cell's total count as its library, in place of the paper's latent one.
     use_library
@@ -149,7 +151,7 @@ use_batch_norm, use_layer_norm, encode_covariates
         layer
             The layer that holds the counts. None is ``adata.X``.
         batch_key
-            The column of ``adata.obs`` with the batches, whose effects the embedding should not show.
+            The column of ``adata.obs`` with the batches, which the embedding should not show.
         labels_key
             A column of cell types. scVI does not use it.
         size_factor_key
@@ -195,8 +197,9 @@ use_batch_norm, use_layer_norm, encode_covariates
             schema.fields.size_factor_key
         ):
             raise ValueError(
-                f"The model has {expected} and library={vae.config.library!r}, but adata with these keys "
-                f"has {schema.sizes} and size_factor_key={schema.fields.size_factor_key!r}."
+                f"The model has {expected} and library={vae.config.library!r}, but adata with "
+                f"these keys has {schema.sizes} and "
+                f"size_factor_key={schema.fields.size_factor_key!r}."
             )
         check_shapes(vae.config, cells, adata.n_obs)
         schema.adopt_encoding(adata.obs, cells)
@@ -243,8 +246,10 @@ use_batch_norm, use_layer_norm, encode_covariates
         return (
             f"SCVI ({status if self.is_trained else 'not trained'})\n"
             f"  data:    {cells}, {config.n_genes:,} genes, {config.n_batches} batch(es)\n"
-            f"  network: n_latent={config.n_latent}, n_hidden={config.n_hidden}, n_layers={config.n_layers}\n"
-            f"  counts:  {config.gene_likelihood}, dispersion by {config.dispersion}, library {config.library}"
+            f"  network: n_latent={config.n_latent}, n_hidden={config.n_hidden}, "
+            f"n_layers={config.n_layers}\n"
+            f"  counts:  {config.gene_likelihood}, dispersion by {config.dispersion}, "
+            f"library {config.library}"
         )
 
     @suggesting_keywords
@@ -325,7 +330,8 @@ use_batch_norm, use_layer_norm, encode_covariates
         if adata is None:
             if not same_cells:
                 raise ValueError(
-                    "The cells of adata changed after the model was made. Pass adata to use those it has now."
+                    "The cells of adata changed after the model was made. "
+                    "Pass adata to use those it has now."
                 )
             return self._data
         try:
@@ -406,7 +412,7 @@ use_batch_norm, use_layer_norm, encode_covariates
         return_mean: bool = True,
         return_numpy: bool = False,
     ) -> pd.DataFrame | np.ndarray:
-        """Denoised expression: `rho`, each gene's share of a cell's transcripts, times `library_size`.
+        """Denoised expression: each gene's share of a cell, `rho`, times `library_size`.
 
         Parameters
         ----------

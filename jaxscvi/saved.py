@@ -41,8 +41,8 @@ def load(folder: Path, parts: dict[str, Any]) -> Contents:
     vae = core.VAE(core.Config(**description["config"]), **parts)
     if _part_names(vae) != description["parts"]:
         raise ValueError(
-            f"The model in {folder} was made with the parts {description['parts']}, but load was given "
-            f"{_part_names(vae)}. Parts are code and are not saved: pass the same ones to load."
+            f"The model in {folder} was made with the parts {description['parts']}, but load was "
+            f"given {_part_names(vae)}. Parts are code and are not saved: pass the same ones."
         )
     core.check_variables(vae, variables)
     schema = Schema(**description["schema"] | {"fields": Fields(**description["schema"]["fields"])})

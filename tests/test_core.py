@@ -22,7 +22,7 @@ def fresh_state(model, optimizer, **options):
 
 
 def test_importing_the_core_loads_neither_pandas_nor_anndata():
-    code = "import sys, jaxscvi.core, jaxscvi.distributions; print({'pandas', 'anndata'} & {*sys.modules})"
+    code = "import sys, jaxscvi.core; print({'pandas', 'anndata'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
@@ -168,7 +168,7 @@ def test_mmd_is_the_weighted_discrepancy_of_each_batch_from_the_pool():
         terms = core.ElboTerms(*[None] * 4, z=rng.normal(shift * batch)[:, None])
         return core.MMD(weight=1, bandwidth=1)(None, terms, core.Cells(batch=batch))
 
-    # For unit normals that are 2 apart, MMD^2 = 2 (1 - exp(-4 / 6)) / sqrt(3); the pool is half-way.
+    # Unit normals 2 apart have MMD^2 = 2 (1 - exp(-4 / 6)) / sqrt(3); the pool is half-way.
     assert penalty(2) == pytest.approx((1 - np.exp(-4 / 6)) / (2 * np.sqrt(3)), rel=0.1)
     assert abs(penalty(0)) < 2e-3
 

@@ -161,7 +161,7 @@ def test_bad_comparisons(model, arguments, message):
 
 @pytest.fixture(scope="module")
 def donors():
-    """Eight donors that differ at every gene. In the treated four, ten genes are cut to an eighth."""
+    """Eight donors that differ at every gene. In the treated four, ten genes are cut 8-fold."""
     adata = datasets.simulate(1600, n_types=2, n_batches=8).copy()
     adata.obs["donor"] = adata.obs.batch
     adata.obs["treated"] = adata.obs.batch.cat.codes < 4

@@ -38,7 +38,7 @@ class Cells(NamedTuple):
 
 
 def check_shapes(config: Config, cells: Cells, n_cells: int) -> None:
-    """Raise `ValueError` if `cells` lacks a field that `config` needs, or has one of a wrong shape."""
+    """Raise `ValueError` if a field that `config` needs is missing, or has a wrong shape."""
     fields = {
         "counts": (False, (n_cells, config.n_genes)),
         "batch": (config.n_batches > 1, (n_cells,)),

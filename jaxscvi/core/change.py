@@ -3,7 +3,7 @@
 docs/differential-expression.md gives the method in equations.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -33,11 +33,11 @@ class Evidence(NamedTuple):
         Of the noise estimates.
     """
 
-    mean_a: Array
-    mean_b: Array
-    noise_a: Array
-    noise_b: Array
-    degrees_of_freedom: Array
+    mean_a: Any
+    mean_b: Any
+    noise_a: Any
+    noise_b: Any
+    degrees_of_freedom: Any
 
 
 class FoldChanges(NamedTuple):

@@ -10,6 +10,8 @@ from jaxscvi.core.noise import dropout, fan_in_uniform
 
 # Covariate weights learn this many times faster, so that they, and not z, take up batch effects.
 COVARIATE_GAIN = 10.0
+# The gate learns slowly, so that differences between cells go into rho, where they are reported.
+GATE_GAIN = 0.15
 
 
 class HiddenLayers(nn.Module):
@@ -78,9 +80,8 @@ class Decoder(nn.Module):
         logits = nn.Dense(config.n_genes, False, kernel_init=fan_in_uniform(0.1), name="rho")(h)
         if config.gene_likelihood != "zinb":
             return logits, 0.0
-        return logits, nn.Dense(
-            config.n_genes, False, kernel_init=nn.initializers.zeros, name="gate"
-        )(h)
+        gate = nn.Dense(config.n_genes, False, kernel_init=nn.initializers.zeros, name="gate")
+        return logits, gate(GATE_GAIN * h)
 
 
 class StandardNormal(nn.Module):

@@ -11,7 +11,7 @@ from jaxscvi.core.vae import VAE, Decoded, Posterior, Variables
 
 
 def encode(vae: VAE, variables: Variables, cells: Cells) -> Posterior:
-    """The posterior of `z`, of shape (cells, n_latent), and of the log library, of shape (cells,)."""
+    """The posterior of `z`, of shape (cells, n_latent), and of `log l`, of shape (cells,)."""
     return vae.apply(variables, cells, method="encode")
 
 
@@ -57,7 +57,7 @@ def marginal_log_likelihood(
 
 
 def likelihood_parameters(vae: VAE, variables: Variables, cells: Cells) -> dict[str, Array]:
-    """`mean`, `dispersions` and `dropout`, each of shape (cells, genes), at the posterior's centre."""
+    """`mean`, `dispersions` and `dropout` at the posterior's centre, each (cells, genes)."""
     posterior = encode(vae, variables, cells)
     rho, theta, gate_logits = decode(vae, variables, posterior.z_loc, cells)
     arrays = jnp.broadcast_arrays(
@@ -67,7 +67,7 @@ def likelihood_parameters(vae: VAE, variables: Variables, cells: Cells) -> dict[
 
 
 def zero_probabilities(vae: VAE, variables: Variables, cells: Cells) -> dict[str, Array]:
-    """The chance of a zero from the `gate`, from `sampling` alone, and in `total`: (cells, genes)."""
+    """The chance of a zero from the `gate`, from `sampling`, and in `total`: (cells, genes)."""
     mu, theta, gate = likelihood_parameters(vae, variables, cells).values()
     sampling = jnp.exp(jnp.where(jnp.isinf(theta), -mu, -theta * jnp.log1p(mu / theta)))
     return {"gate": gate, "sampling": sampling, "total": gate + (1 - gate) * sampling}
@@ -82,7 +82,7 @@ def count_moments(vae: VAE, variables: Variables, cells: Cells) -> tuple[Array, 
 def rho_under_batches(
     vae: VAE, variables: Variables, z: Array, cells: Cells, batches: Any, weights: Any
 ) -> Array:
-    """`rho` at `z`, averaged over the batch codes `batches` with `weights`: shape (cells, genes)."""
+    """`rho` at `z`, averaged over the codes `batches` with `weights`: shape (cells, genes)."""
 
     def add(total: Array, batch_and_weight: tuple[Array, Array]) -> tuple[Array, None]:
         batch, weight = batch_and_weight

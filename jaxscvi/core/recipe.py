@@ -1,7 +1,7 @@
 """The default training recipe, which follows from the number of cells and of genes."""
 
 import math
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -16,7 +16,7 @@ def default_batch_size(n_cells: int, platform: str = "cpu") -> int:
     """128 cells; fewer to give a tiny data set 4 steps an epoch, more once an epoch has 400."""
     if n_cells < 512:
         return min(n_cells, max(16, n_cells // 4))
-    # A CPU gains nothing from a minibatch that outgrows its cache; an accelerator needs a large one.
+    # A CPU gains nothing from a larger minibatch; an accelerator needs one to be kept busy.
     largest = 256 if platform == "cpu" else 4096
     return min(largest, max(128, 2 ** int(math.log2(n_cells / 200))))
 
@@ -37,9 +37,14 @@ def default_optimizer(n_steps: int, n_cells: int, n_genes: int) -> optax.Gradien
         progress = (step + 0.5) / n_steps
         return PEAK_LEARNING_RATE * jnp.clip(progress / 0.1, 0, 1) * jnp.clip(1 - progress, 0, 1)
 
-    def kernels(params: Any) -> Any:
-        return jax.tree.map_with_path(lambda path, _: path[-1].key == "kernel", params)
+    def decays(path: tuple[Any, ...], _: Any) -> bool:
+        # Decay in the decoder's heads would blur the rarer genes into one another.
+        names = [entry.key for entry in path]
+        return names[-1] == "kernel" and names[-2] not in ("rho", "gate")
 
     return optax.adamw(
-        rate, b2=0.99, weight_decay=min(2, 0.45 * math.sqrt(n_genes / n_cells)), mask=kernels
+        rate,
+        b2=0.99,
+        weight_decay=min(2, 0.6 * math.sqrt(n_genes / n_cells)),
+        mask=partial(jax.tree.map_with_path, decays),
     )

@@ -104,7 +104,8 @@ def _checked(config: Config, cells: Cells) -> tuple[sparse.csr_array, list[np.nd
     for column, n_codes in zip(codes, (config.n_batches, *config.n_categories), strict=True):
         if column.min() < 0 or column.max() >= n_codes:
             raise ValueError(
-                f"The Config has {n_codes} batches or levels, but Cells has codes up to {column.max()}, from {column.min()}."
+                f"The Config has {n_codes} batches or levels, but the codes in Cells run from "
+                f"{column.min()} to {column.max()}."
             )
     return counts, codes
 

@@ -18,8 +18,7 @@ Penalty = Callable[[Any, ElboTerms, Cells], Array]
 """An extra term in the loss: ``(params, terms, cells) -> scalar``, in nats per cell."""
 
 
-@struct.dataclass
-class TrainState:
+class TrainState(struct.PyTreeNode):
     """All that a step needs. The arrays are pytree leaves; the last three fields are static."""
 
     variables: Variables
@@ -33,7 +32,7 @@ class TrainState:
 
 
 class StepInfo(NamedTuple):
-    """Means over a minibatch. `loss` has the warmed-up KL weight and the penalties; `elbo` has neither."""
+    """Means over a minibatch. Only `loss` has the warmed-up KL weight and the penalties."""
 
     loss: Array
     elbo: Array
@@ -65,9 +64,11 @@ def init(
     penalties
         Extra terms in the loss, such as `MMD`.
     """
-    arrays = _initial_arrays(variables, optimizer)
-    counters = jax.device_put((np.int32(0), kl_warmup_steps + np.int32(0)))
-    return TrainState(*arrays, jax.device_put(key), *counters, vae, optimizer, tuple(penalties))
+    variables, optimizer_state = _initial_arrays(variables, optimizer)
+    key, step, warmup = jax.device_put((key, np.int32(0), kl_warmup_steps + np.int32(0)))
+    return TrainState(
+        variables, optimizer_state, key, step, warmup, vae, optimizer, tuple(penalties)
+    )
 
 
 @partial(jax.jit, static_argnames="optimizer")

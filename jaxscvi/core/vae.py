@@ -1,7 +1,7 @@
 """The scVI model as one Flax module, and its evidence lower bound."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -52,7 +52,7 @@ class Posterior(NamedTuple):
 
 
 class Decoded(NamedTuple):
-    """Normalised expression (cells, genes), and the inverse dispersion and gate that broadcast to it."""
+    """`rho`, of shape (cells, genes), and an inverse dispersion and gate that broadcast to it."""
 
     rho: Array
     theta: Array
@@ -60,7 +60,7 @@ class Decoded(NamedTuple):
 
 
 class ElboTerms(NamedTuple):
-    """The parts of the ELBO, each of shape (cells,), and the posterior and draw of `z` behind them."""
+    """The parts of the ELBO, each of shape (cells,), and the posterior and `z` behind them."""
 
     reconstruction: Array
     kl_z: Array
@@ -94,7 +94,11 @@ class VAE(nn.Module):
     prior: nn.Module | None = None
     likelihood: Callable[[Array, Array, Array], dist.Distribution] | None = None
 
+    if TYPE_CHECKING:
+        apply: ClassVar[Callable[..., Any]]  # Flax's own annotation is a union of every use.
+
     def setup(self) -> None:
+        """Make the parts that were not given."""
         config = self.config
         self.encoder_net = self.encoder or Encoder(config, name="encoder")
         self.decoder_net = self.decoder or Decoder(config, name="decoder")
@@ -133,9 +137,7 @@ class VAE(nn.Module):
         covariates *= self._statistic("covariate_gains")
         mean, log_variance = self.encoder_net(features, covariates, train)
         if mean.shape != (len(features), config.n_latent + 1):
-            raise ValueError(
-                f"The encoder must give n_latent + 1 = {config.n_latent + 1} columns, not {mean.shape}."
-            )
+            raise ValueError(f"The encoder must give n_latent + 1 columns, not shape {mean.shape}.")
 
         library_loc, library_scale = jnp.log(depth), jnp.zeros_like(depth)
         if config.library == "latent":

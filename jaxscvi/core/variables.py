@@ -40,11 +40,9 @@ def init_variables(vae: VAE, key: Array, statistics: dict[str, Any]) -> Variable
 
 
 def check_variables(vae: VAE, variables: Variables) -> None:
-    """Raise `ValueError` unless `variables` are finite, and have the names and shapes `vae` needs."""
+    """Raise `ValueError` unless `variables` are finite, with the names and shapes `vae` needs."""
     if "statistics" not in variables or "params" not in variables:
-        raise ValueError(
-            'Give all the variables, as in {**variables, "params": params}, not the parameters alone.'
-        )
+        raise ValueError('Give {**variables, "params": params}, not the parameters alone.')
     needed = (vae.config.n_batches, vae.config.n_genes)
     if (shape := variables["statistics"]["log_shares"].shape) != needed:
         raise ValueError(

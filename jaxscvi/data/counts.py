@@ -51,7 +51,8 @@ def read_counts(adata: AnnData, layer: str | None, check_counts: bool = True) ->
     if check_counts and (kind_of_values := _describe(counts)):
         raise ValueError(
             f"The values in {place} are not counts: they look {kind_of_values}. "
-            f"{_where_counts_are(adata, layer)} If they are counts after all, pass check_counts=False."
+            f"{_where_counts_are(adata, layer)} If they are counts after all, "
+            "pass check_counts=False."
         )
     return counts
 

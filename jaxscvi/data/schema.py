@@ -44,7 +44,7 @@ class Fields:
 
     @classmethod
     def recorded_in(cls, adata: AnnData, **given: Any) -> Self:
-        """The fields recorded in `adata`, if any, replaced by those of `given` that are not None."""
+        """The fields recorded in `adata`, replaced by those of `given` that are not None."""
         _require_anndata(adata)
         for name in given:
             require_choice("argument", name, asdict(cls()))
@@ -63,7 +63,7 @@ class Schema:
     Attributes
     ----------
     levels
-        The labels of the batch column and of each categorical covariate, in the order of their codes.
+        The labels of the batches and of each categorical covariate, in the order of their codes.
     moments
         The mean and standard deviation of each continuous covariate in the training data.
     """
@@ -84,9 +84,9 @@ class Schema:
             levels[key] = list(read_labels(adata.obs, key).categories)
             if len(levels[key]) > MAX_LEVELS or len(levels[key]) == adata.n_obs > 20:
                 raise ValueError(
-                    f"adata.obs[{key!r}] has {len(levels[key]):,} different values in {adata.n_obs:,} "
-                    f"cells. A batch or category needs cells that share it, and at most {MAX_LEVELS:,} "
-                    "values. Give a measurement in continuous_covariate_keys."
+                    f"adata.obs[{key!r}] has {len(levels[key]):,} different values in "
+                    f"{adata.n_obs:,} cells. A batch or category needs cells that share it, and at "
+                    f"most {MAX_LEVELS:,} values. Give a measurement in continuous_covariate_keys."
                 )
         for key in fields.continuous_covariate_keys:
             numbers = read_numbers(adata.obs, key)
@@ -146,7 +146,7 @@ class Schema:
         return tuple(map(self.batches.index, labels))
 
     def blank_cells(self, batch: np.ndarray, size_factor: float) -> Dataset:
-        """Cells with these batch codes, no counts, and each other covariate at its first level or mean."""
+        """Cells in these batches, with no counts, and other covariates at first level or mean."""
         n, sizes = len(batch), self.sizes
         categorical = np.zeros((n, len(sizes["n_categories"])), np.int32)
         continuous = np.zeros((n, sizes["n_continuous"]), np.float32)
@@ -213,9 +213,10 @@ class Schema:
         codes = pd.Index(self.levels[key]).get_indexer(labels.categories)
         if (codes < 0).any():
             raise ValueError(
-                f"adata.obs[{key!r}] holds {some(labels.categories[codes < 0])}, which the model has not "
-                f"seen; it knows {some(self.levels[key])}. New batches need load_query_data, which "
-                "jaxscvi does not have yet: train a model on the old and the new cells together."
+                f"adata.obs[{key!r}] holds {some(labels.categories[codes < 0])}, which the model "
+                f"has not seen; it knows {some(self.levels[key])}. New batches need "
+                "load_query_data, which jaxscvi does not have yet: train a model on the old and "
+                "the new cells together."
             )
         return codes[labels.codes].astype(np.int32)
 

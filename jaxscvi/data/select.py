@@ -10,7 +10,7 @@ from jaxscvi.messages import not_found, some
 
 
 def cell_positions(selection: Any, names: pd.Index, argument: str = "indices") -> np.ndarray:
-    """Positions of cells in the order asked, from positions, names, a slice, a mask or None (all)."""
+    """Positions in the order asked, from positions, names, a slice, a mask or None (all)."""
     everyone = np.arange(len(names))
     if selection is None or isinstance(selection, slice):
         return everyone[selection or slice(None)]
@@ -34,10 +34,8 @@ def cell_positions(selection: Any, names: pd.Index, argument: str = "indices") -
         raise ValueError(
             f"{argument} is a mask of {len(chosen):,} values, but there are {len(names):,} cells."
         )
-    outside = (
-        chosen[(chosen >= len(names)) | (chosen < -len(names))] if chosen.dtype.kind != "b" else []
-    )
-    if len(outside):
+    outside = chosen[(chosen >= len(names)) | (chosen < -len(names))]
+    if len(outside) and chosen.dtype.kind != "b":
         raise IndexError(
             f"{argument} holds position {outside[0]}, but there are {len(names):,} cells."
         )
@@ -77,8 +75,8 @@ def match_genes(wanted: pd.Index, present: pd.Index) -> np.ndarray:
     if wanted.has_duplicates:
         raise ValueError(
             f"Genes cannot be matched by name, as the model has duplicate names: "
-            f"{some(wanted[wanted.duplicated()].unique())}. Give the genes in the model's order, or "
-            "call adata.var_names_make_unique() and train again."
+            f"{some(wanted[wanted.duplicated()].unique())}. Give the genes in the model's order, "
+            "or call adata.var_names_make_unique() and train again."
         )
     return _positions_by_name(list(wanted), present, "gene", "var_names_make_unique")
 

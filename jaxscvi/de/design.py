@@ -51,9 +51,9 @@ def require_shared_batch(
 def _confounded(comparison: Comparison, reason: str) -> ValueError:
     return ValueError(
         f"The groups of {comparison} {reason}, so their difference cannot be told from the batch "
-        "effect. If each batch is one donor or sample, pass sample_key with that column. If the batch "
-        "is the very condition you are testing, pass batch_correction=False, which counts batch "
-        "effects as differences."
+        "effect. If each batch is one donor or sample, pass sample_key with that column. If the "
+        "batch is the very condition you are testing, pass batch_correction=False, which counts "
+        "batch effects as differences."
     )
 
 
@@ -77,7 +77,7 @@ def by_sample(comparison: Comparison, units: Units, sums: Sums) -> tuple[Side, S
         sums.merge(side, units.sample, ids) for side, ids in zip(sides, samples, strict=True)
     )
     sample, is_first = np.concatenate(samples), np.repeat([1.0, 0.0], [len(ids) for ids in samples])
-    n_pairs, fewest = len(np.intersect1d(*samples)), min(map(len, samples))
+    n_pairs, fewest = len(np.intersect1d(samples[0], samples[1])), min(map(len, samples))
 
     nuisance = [np.ones((len(sample), 1))]
     if n_pairs >= max(2, fewest / 2):
@@ -106,9 +106,10 @@ def by_sample(comparison: Comparison, units: Units, sums: Sums) -> tuple[Side, S
         raise _confounded(comparison, "share no batch in which their samples can be compared")
     if fewest < 2 or len(sample) - basis.shape[1] < 2:
         raise ValueError(
-            f"Too few samples for {comparison}: the groups have {len(samples[0])} and {len(samples[1])}. "
-            "Each needs at least 2, and one must be left over once batches and pairs are allowed for. "
-            "Without sample_key, cells are the replicates, and the result holds for these samples only."
+            f"Too few samples for {comparison}: the groups have {len(samples[0])} and "
+            f"{len(samples[1])}. Each needs at least 2, and one must be left over once batches and "
+            "pairs are allowed for. Without sample_key, cells are the replicates, and the result "
+            "holds for these samples only."
         )
     contrast = np.sqrt(weights) * apart / length**2
     return (

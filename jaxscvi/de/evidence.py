@@ -19,7 +19,7 @@ def from_cells(first: Side, second: Side) -> Evidence:
 
 
 def from_samples(first: Side, second: Side, replicates: Replicates) -> Evidence:
-    """The evidence when samples are the replicates. It is never stronger than that of their cells."""
+    """The evidence when samples are the replicates: never stronger than that of their cells."""
     cells = from_cells(first, second)
     weights, basis = replicates
     pearson = np.sqrt(weights) * np.vstack(
@@ -37,7 +37,7 @@ def from_samples(first: Side, second: Side, replicates: Replicates) -> Evidence:
         )
     )
 
-    # Each gene's spread is pulled towards that of its cells plus the typical gene's excess over that.
+    # Each gene's spread is pulled towards that of its cells, plus the typical gene's excess.
     mean = (cells.mean_a + cells.mean_b) / 2
     from_cells_alone = (cells.noise_a + cells.noise_b) / (leverage_a + leverage_b)
     abundant = mean >= np.median(mean[mean > 0])

@@ -66,7 +66,10 @@ def sum_units(job: Job, units: np.ndarray) -> Sums:
 
     x = job.data.counts[job.rows]
     return Sums(
-        *(total(weights) for weights in (1.0, w, w**2, w**2 / depth)),
+        n=total(1.0),
+        w=total(w),
+        ww=total(w**2),
+        ww_per_depth=total(w**2 / depth),
         wy=total(w / depth, x),
         wwy=total(w**2 / depth, x),
         wwyy=total((w / depth) ** 2, x.power(2)),

@@ -45,7 +45,7 @@ class Test:
         require_whole("n_samples_overall", self.n_pairs)
         if self.mode == "vanilla" and self.sample_key is not None:
             raise ValueError(
-                'The paper\'s Bayes factor has no notion of a sample: use sample_key with mode="change".'
+                'The paper\'s test has no notion of a sample: use sample_key with mode="change".'
             )
 
 
@@ -142,7 +142,7 @@ def _report_unused_cells(
 ) -> None:
     for name, members, side in zip(comparison[:2], comparison.sides(groups), sides, strict=True):
         if name != "Rest" and side.sums.n.sum() < members.sum() / 2:
-            message = "In %s, only %d of the %d cells of %s are in shared batches; the test uses those alone."
+            message = "In %s, only %d of the %d cells of %s are in shared batches and are used."
             logger.warning(message, comparison, side.sums.n.sum(), members.sum(), name)
 
 
@@ -222,5 +222,6 @@ def for_scanpy(frame: pd.DataFrame, groupby: str | None, layer: str | None) -> d
     }
     names = list(frame.group1.unique())
     return {"params": params} | {
-        name: np.rec.fromarrays(arrays, names=names) for name, arrays in fields.items()
+        name: np.rec.fromarrays(arrays, dtype=[(group, arrays[0].dtype) for group in names])
+        for name, arrays in fields.items()
     }
