@@ -54,6 +54,7 @@ def fit(job: dict, adata: anndata.AnnData) -> dict:
             model.module.eval()
             curve.append((now - job["start"] - sum(pauses), float(model.get_elbo(test))))
             model.module.train()
+            model.is_trained_ = False
             pauses.append(time.time() - now)
 
     if job["library"] == "scvi":
@@ -97,11 +98,11 @@ class NoLikelihood:
     """Keeps a gradient flowing to both of the decoder's heads at next to no cost."""
 
     def __init__(self, mu: Any, theta: Any, gate_logits: Any) -> None:
-        self.total = mu + gate_logits
+        self.mu, self.gate_logits = mu, gate_logits
 
     def log_prob(self, counts: Any) -> Any:
         """Not a probability."""
-        return 1e-6 * counts * self.total
+        return -1e-3 * ((self.mu - counts) ** 2 + (self.gate_logits + 4) ** 2)
 
 
 def step(job: dict, adata: anndata.AnnData) -> dict:

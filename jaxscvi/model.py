@@ -18,7 +18,7 @@ from jaxscvi.chunks import Job
 from jaxscvi.core.cells import check_shapes
 from jaxscvi.data.columns import read_labels
 from jaxscvi.data.dataset import Dataset
-from jaxscvi.data.schema import Fields, Schema
+from jaxscvi.data.schema import Fields, Schema, as_list
 from jaxscvi.data.select import cell_positions, gene_positions
 from jaxscvi.de import groups, tables
 from jaxscvi.messages import require_between, require_choice, require_whole, suggesting_keywords
@@ -161,9 +161,14 @@ class SCVI:
         check_counts
             False accepts values that look normalised.
         """
-        categorical, continuous = categorical_covariate_keys or (), continuous_covariate_keys or ()
         fields = Fields(
-            layer, batch_key, labels_key, size_factor_key, categorical, continuous, check_counts
+            layer,
+            batch_key,
+            labels_key,
+            size_factor_key,
+            as_list(categorical_covariate_keys),
+            as_list(continuous_covariate_keys),
+            check_counts,
         )
         Schema.learn(adata, fields)
         fields.record_in(adata)

@@ -258,3 +258,11 @@ def test_calls_are_the_longest_list_within_the_target(wrong, target):
     n = calls(wrong, target).sum()
     assert n == 0 or wrong[:n].mean() <= target + 1e-9
     assert n == len(wrong) or wrong[n] >= 0.5 or wrong[: n + 1].mean() > target - 1e-9
+
+
+def test_cells_are_compared_within_categorical_covariates(adata, train):
+    model = train(adata, batch_key=None, categorical_covariate_keys=["batch"])
+    lopsided = (adata.obs.batch == "batch0").to_numpy() ^ (np.arange(600) % 8 == 0)
+    assert not found(model.differential_expression(idx1=lopsided))
+    with pytest.raises(ValueError, match=r"share no batch .*'batch0'"):
+        model.differential_expression(groupby="batch")

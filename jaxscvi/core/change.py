@@ -10,14 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-LARGEST_LFC = 10.0
+from jaxscvi.logpmf import log1p
+
+_LARGEST_LFC = 10.0
 _STEP = 0.02
-_GRID = np.linspace(-LARGEST_LFC, LARGEST_LFC, round(2 * LARGEST_LFC / _STEP) + 1)
+_GRID = np.linspace(-_LARGEST_LFC, _LARGEST_LFC, round(2 * _LARGEST_LFC / _STEP) + 1)
 _PRIOR_WIDTHS = (0.1, 0.2, 0.4, 0.8, 1.6, 3.2)
 # Imaginary unchanged genes in the fit of the prior, so that noise alone does not open the slabs.
 _NULL_GENES = 10.0
 _QUANTILES = (0.001, 0.025, 0.5, 0.975, 0.999)
-_GENES_AT_ONCE = 512
 
 
 class Evidence(NamedTuple):
@@ -72,11 +73,9 @@ def _likelihood(gene: Evidence) -> Array:
     noise_a, noise_b = gene.noise_a + 1e-4 * gene.mean_a, gene.noise_b + 1e-4 * gene.mean_b
     a, b = gene.mean_a / noise_a, gene.mean_b / noise_b
     odds = noise_b / noise_a * 2.0**_GRID
-    log_likelihood = -a * jnp.log1p(1 / odds) - b * jnp.log1p(odds)
-    deviance = 2 * (log_likelihood.max() - log_likelihood)
-    return jnp.exp(
-        -(gene.degrees_of_freedom + 1) / 2 * jnp.log1p(deviance / gene.degrees_of_freedom)
-    )
+    log_likelihood = -a * log1p(noise_a / noise_b * 2.0**-_GRID) - b * log1p(odds)
+    deviance, freedom = 2 * (log_likelihood.max() - log_likelihood), gene.degrees_of_freedom
+    return jnp.exp(-(freedom + 1) / 2 * log1p(deviance / freedom))
 
 
 def _fit_prior_weights(marginals: Array, seen: Array) -> Array:
@@ -110,31 +109,19 @@ def fold_changes(evidence: Evidence, delta: float = 0.25) -> FoldChanges:
     """
     components, seen = _prior_components(), evidence.mean_a + evidence.mean_b > 0
     above = jnp.clip((_GRID - delta) / _STEP + 0.5, 0, 1) * (_GRID > _STEP / 2)
-
-    def summarise(gene: Evidence) -> FoldChanges:
-        mass = prior * _likelihood(gene)
-        mass /= mass.sum()
-        up, down, neither = mass @ above, mass @ above[::-1], mass @ (1 - above - above[::-1])
-        mean = mass @ _GRID
-        steps = (jnp.cumsum(mass) < jnp.array(_QUANTILES)[:, None]).sum(axis=1)
-        quantiles = (steps - len(_GRID) // 2) * _STEP
-        spread = jnp.sqrt(mass @ (_GRID - mean) ** 2)
-        return FoldChanges(
-            jnp.maximum(up, down), neither + jnp.minimum(up, down), mean, spread, *quantiles
-        )
-
-    # Whole chunks only: a remainder would compile everything a second time.
-    padded = jax.tree.map(lambda x: jnp.pad(x, (0, -len(x) % _GENES_AT_ONCE), "edge"), evidence)
+    below = above[::-1]
+    likelihoods = jax.vmap(_likelihood)(evidence)
     with jax.default_matmul_precision("highest"):
-        marginals = jax.lax.map(
-            lambda gene: components @ _likelihood(gene), padded, batch_size=_GENES_AT_ONCE
-        )
-        prior = _fit_prior_weights(marginals[: len(seen)], seen) @ components
-        changes = jax.tree.map(
-            lambda x: x[: len(seen)], jax.lax.map(summarise, padded, batch_size=_GENES_AT_ONCE)
-        )
-    return changes._replace(
-        proba_de=jnp.where(seen, jnp.minimum(changes.proba_de, 1), 0),
-        proba_not_de=jnp.where(seen, jnp.minimum(changes.proba_not_de, 1), 1),
-        lfc_mean=jnp.where(seen, changes.lfc_mean, 0),
+        mass = likelihoods * (_fit_prior_weights(likelihoods @ components.T, seen) @ components)
+        sums = mass @ jnp.stack([above, below, 1 - above - below, _GRID], axis=1)
+        total = sums[:, :3].sum(axis=1, keepdims=True)
+        up, down, neither, mean = (sums / total).T
+    variance = (mass * (_GRID - mean[:, None]) ** 2).sum(axis=1) / total[:, 0]
+    steps = jax.vmap(jnp.searchsorted)(mass.cumsum(axis=1), total * jnp.array(_QUANTILES))
+    return FoldChanges(
+        jnp.where(seen, jnp.maximum(up, down), 0),
+        jnp.where(seen, jnp.minimum(neither + jnp.minimum(up, down), 1), 1),
+        jnp.where(seen, mean, 0),
+        jnp.sqrt(variance),
+        *((steps.T - len(_GRID) // 2) * _STEP),
     )

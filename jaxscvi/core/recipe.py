@@ -37,14 +37,17 @@ def default_optimizer(n_steps: int, n_cells: int, n_genes: int) -> optax.Gradien
         progress = (step + 0.5) / n_steps
         return PEAK_LEARNING_RATE * jnp.clip(progress / 0.1, 0, 1) * jnp.clip(1 - progress, 0, 1)
 
-    def decays(path: tuple[Any, ...], _: Any) -> bool:
-        # Decay in the decoder's heads would blur the rarer genes into one another.
-        names = [entry.key for entry in path]
-        return names[-1] == "kernel" and names[-2] not in ("rho", "gate")
+    def kernels(in_heads: bool) -> Any:
+        def chosen(path: tuple[Any, ...], _: Any) -> bool:
+            return path[-1].key == "kernel" and (path[-2].key in ("rho", "gate")) == in_heads
 
-    return optax.adamw(
-        rate,
-        b2=0.99,
-        weight_decay=min(2, 0.6 * math.sqrt(n_genes / n_cells)),
-        mask=partial(jax.tree.map_with_path, decays),
+        return partial(jax.tree.map_with_path, chosen)
+
+    decay = min(2, 0.6 * math.sqrt(n_genes / n_cells))
+    return optax.chain(
+        optax.scale_by_adam(b2=0.99),
+        optax.add_decayed_weights(decay, kernels(in_heads=False)),
+        # Full decay in the decoder's heads would blur the rarer genes into one another.
+        optax.add_decayed_weights(decay / 4, kernels(in_heads=True)),
+        optax.scale_by_learning_rate(rate),
     )

@@ -34,8 +34,8 @@ class Fields:
     check_counts: bool = True
 
     def __post_init__(self) -> None:
-        self.categorical_covariate_keys = _as_list(self.categorical_covariate_keys)
-        self.continuous_covariate_keys = _as_list(self.continuous_covariate_keys)
+        self.categorical_covariate_keys = as_list(self.categorical_covariate_keys)
+        self.continuous_covariate_keys = as_list(self.continuous_covariate_keys)
         self.check_counts = bool(self.check_counts)
 
     def record_in(self, adata: AnnData) -> None:
@@ -52,7 +52,8 @@ class Fields:
         return cls(**recorded | {name: value for name, value in given.items() if value is not None})
 
 
-def _as_list(keys: Any) -> list[str]:
+def as_list(keys: Any) -> list[str]:
+    """None, one key or several, as a list."""
     return [] if keys is None else [keys] if isinstance(keys, str) else list(keys)
 
 
@@ -80,7 +81,7 @@ class Schema:
         if fields.labels_key is not None:
             column(adata.obs, fields.labels_key)
         levels, moments = {}, {}
-        for key in (*_as_list(fields.batch_key), *fields.categorical_covariate_keys):
+        for key in (*as_list(fields.batch_key), *fields.categorical_covariate_keys):
             levels[key] = list(read_labels(adata.obs, key).categories)
             if len(levels[key]) > MAX_LEVELS or len(levels[key]) == adata.n_obs > 20:
                 raise ValueError(

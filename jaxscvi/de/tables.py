@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit
 
-from jaxscvi import core
+from jaxscvi import core, device
 from jaxscvi.chunks import Job
 from jaxscvi.core.statistics import indicator
 from jaxscvi.data.schema import Schema
@@ -59,17 +60,12 @@ def table(
     key: Any,
 ) -> pd.DataFrame:
     """A row per gene and comparison. `groups` and `samples` hold a code for each row of `job`."""
-    batches = (
-        job.data.covariates.batch[job.rows] if test.batch_correction else np.zeros_like(groups)
-    )
+    batches, batch_names = _strata(job, schema, test)
+    cells = design.Units(groups, batches, samples)
     if test.mode == "change":
-        results = _change(
-            job, design.Units(groups, batches, samples), comparisons, test, schema.batches
-        )
+        results = _change(job, cells, comparisons, test, batch_names)
     else:
-        results = _vanilla(
-            job, design.Units(groups, batches, samples), comparisons, test, schema.batches, key
-        )
+        results = _vanilla(job, cells, comparisons, test, batch_names, key)
     frames = []
     for comparison, columns, raw in zip(
         comparisons, results, _raw_columns(job, groups, comparisons), strict=True
@@ -98,6 +94,26 @@ def table(
     return pd.concat(frames)
 
 
+def _strata(job: Job, schema: Schema, test: Test) -> tuple[np.ndarray, list[str]]:
+    """The code of the batch that each cell is compared within, and the names of those batches.
+
+    Where cells are the replicates, categorical covariates divide the batches further.
+    """
+    covariates = job.data.covariates.take(job.rows)
+    if not test.batch_correction:
+        return np.zeros_like(covariates.batch), ["all"]
+    if covariates.categorical is None or test.mode == "vanilla" or test.sample_key is not None:
+        return covariates.batch, schema.batches
+    columns = np.column_stack([covariates.batch, covariates.categorical])
+    distinct, codes = np.unique(columns, axis=0, return_inverse=True)
+    levels = [
+        schema.batches,
+        *map(schema.levels.__getitem__, schema.fields.categorical_covariate_keys),
+    ]
+    names = [[labels[code] for labels, code in zip(levels, row, strict=True)] for row in distinct]
+    return codes.ravel(), ["/".join(name[schema.fields.batch_key is None :]) for name in names]
+
+
 def expected_fdr(proba_not_de: np.ndarray) -> np.ndarray:
     """The false discovery rate of each prefix of genes, sorted from the likeliest change down."""
     return np.cumsum(proba_not_de, dtype=float) / np.arange(1, len(proba_not_de) + 1)
@@ -112,7 +128,13 @@ def _change(
     job: Job, cells: design.Units, comparisons: list[Comparison], test: Test, batch_names: list[str]
 ) -> Iterator[Columns]:
     distinct, unit_of_cell = np.unique(np.stack(cells), axis=1, return_inverse=True)
-    units, sums = design.Units(*distinct), sum_units(job, unit_of_cell.ravel())
+    fold_changes = device.tuned(core.fold_changes, device.current().platform)
+    with ThreadPoolExecutor(1) as pool:
+        # Compiling the estimator takes as long as the pass over the cells, so do both at once.
+        pool.submit(
+            fold_changes, core.Evidence(*np.ones((5, job.vae.config.n_genes), np.float32)), 0.0
+        )
+        units, sums = design.Units(*distinct), sum_units(job, unit_of_cell.ravel())
     for comparison in comparisons:
         if test.sample_key is None:
             sides = design.by_batch(comparison, units, sums, batch_names)
@@ -122,7 +144,7 @@ def _change(
             found = evidence.from_samples(*design.by_sample(comparison, units, sums))
         if job.vae.config.library != "size_factor":
             found = evidence.centred(found)
-        changes = core.fold_changes(jax.tree.map(np.float32, found), float(test.delta))
+        changes = fold_changes(jax.tree.map(np.float32, found), float(test.delta))
         columns = {name: np.asarray(values, float) for name, values in changes._asdict().items()}
         proba_de, proba_not_de = columns.pop("proba_de"), columns.pop("proba_not_de")
         # Of two probabilities that sum to 1, the smaller has the more digits.
