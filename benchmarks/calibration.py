@@ -160,26 +160,28 @@ def plot(means: pd.DataFrame, path: Path) -> None:
                 curves.plot(
                     scenario.nominal,
                     scenario.fdr,
-                    color=f"C{i}",
+                    color=f"C{i}", zorder=5 - i,
                     alpha=0.6,
                     label=None if k else method,
                 )
             rows = rows[rows.nominal == 0.05]
             for ax, column in ((fdr, "fdr"), (power, "power")):
-                ax.plot(rows[column], rows.scenario, "osD"[i], color=f"C{i}", alpha=0.8)
+                ax.plot(rows[column], rows.scenario, "osD"[i], color=f"C{i}", zorder=5 - i, alpha=0.8)
         curves.plot(NOMINAL, NOMINAL, "k--")
         curves.set(
             xlabel="Nominal FDR",
             ylabel="Achieved FDR",
             title=f"{source.capitalize()} counts: a line per scenario",
         )
-        curves.legend()
+        curves.set_yscale("function", functions=(lambda y: np.sqrt(np.abs(y)), np.square))
+        curves.set(ylim=(0, 1), yticks=[0, 0.01, 0.05, 0.1, 0.2, 0.5, 1])
         fdr.axvline(0.05, color="k", linestyle="--")
         fdr.set(xlabel="Achieved FDR at a nominal 0.05")
         power.set(xlabel="Power at a nominal 0.05", xlim=(-0.03, 1.03), yticklabels=[])
         for ax in (fdr, power):
             ax.invert_yaxis()
             ax.grid(axis="y", alpha=0.3)
+    figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
     figure.savefig(path, dpi=90)
 
 

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -129,12 +128,7 @@ def _change(
 ) -> Iterator[Columns]:
     distinct, unit_of_cell = np.unique(np.stack(cells), axis=1, return_inverse=True)
     fold_changes = device.tuned(core.fold_changes, device.current().platform)
-    with ThreadPoolExecutor(1) as pool:
-        # Compiling the estimator takes as long as the pass over the cells, so do both at once.
-        pool.submit(
-            fold_changes, core.Evidence(*np.ones((5, job.vae.config.n_genes), np.float32)), 0.0
-        )
-        units, sums = design.Units(*distinct), sum_units(job, unit_of_cell.ravel())
+    units, sums = design.Units(*distinct), sum_units(job, unit_of_cell.ravel())
     for comparison in comparisons:
         if test.sample_key is None:
             sides = design.by_batch(comparison, units, sums, batch_names)
