@@ -160,13 +160,16 @@ def plot(means: pd.DataFrame, path: Path) -> None:
                 curves.plot(
                     scenario.nominal,
                     scenario.fdr,
-                    color=f"C{i}", zorder=5 - i,
+                    color=f"C{i}",
+                    zorder=5 - i,
                     alpha=0.6,
                     label=None if k else method,
                 )
             rows = rows[rows.nominal == 0.05]
             for ax, column in ((fdr, "fdr"), (power, "power")):
-                ax.plot(rows[column], rows.scenario, "osD"[i], color=f"C{i}", zorder=5 - i, alpha=0.8)
+                ax.plot(
+                    rows[column], rows.scenario, "osD"[i], color=f"C{i}", zorder=5 - i, alpha=0.8
+                )
         curves.plot(NOMINAL, NOMINAL, "k--")
         curves.set(
             xlabel="Nominal FDR",

@@ -45,7 +45,10 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--label-key", help="cell types, for neighbour scores and DE")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument(
-        "--repeats", type=int, default=3, help="of jaxscvi's default; the median counts"
+        "--repeats",
+        type=int,
+        default=3,
+        help="of the step and of jaxscvi's default; the median counts",
     )
     parser.add_argument("--cells", type=int, help="keep this many cells, at random")
     parser.add_argument("--genes", type=int, help="keep this many genes, at random")
@@ -136,7 +139,16 @@ def measure(args: argparse.Namespace, scratch: Path) -> dict[str, Any]:
         run("jaxscvi", cached=True)
         results["warm"] = run("jaxscvi", cached=True)
     if "step" in args.parts:
-        results["step"] = {library: run(library, "step") for library in pythons}
+        # The libraries take turns, so that a slow spell of the machine hits both.
+        rounds = [
+            {library: run(library, "step") for library in pythons} for _ in range(args.repeats)
+        ]
+        results["step"] = {
+            library: sorted((r[library] for r in rounds), key=lambda r: r["step_ms"])[
+                len(rounds) // 2
+            ]
+            for library in pythons
+        }
     if {"default", "curve"} & set(args.parts):
         results["default"] = {"jaxscvi": median_run(outputs=True)}
         if not args.no_peer:

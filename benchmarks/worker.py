@@ -14,7 +14,7 @@ from typing import Any
 import anndata
 import numpy as np
 
-STEP_CELLS, STEPS = 128, 20
+STEP_CELLS, STEPS = 128, 64
 
 
 def timed(call: Callable[[], Any]) -> float:
@@ -122,7 +122,7 @@ def step(job: dict, adata: anndata.AnnData) -> dict:
     model, ends = make(job, adata), []
     clock = after_each_epoch(lambda _: ends.append(time.perf_counter()))
     model.train(
-        12, batch_size=STEP_CELLS, train_size=1.0, callbacks=[clock], enable_progress_bar=False
+        5, batch_size=STEP_CELLS, train_size=1.0, callbacks=[clock], enable_progress_bar=False
     )
     tensors = next(iter(model._make_data_loader(adata, batch_size=STEP_CELLS)))
     optimizer = torch.optim.Adam(model.module.train().parameters())
@@ -136,7 +136,7 @@ def step(job: dict, adata: anndata.AnnData) -> dict:
 
     return {
         "step_ms": np.median(np.diff(ends)) / STEPS * 1e3,
-        "without_lightning_ms": np.median([timed(bare) for _ in range(60)]) * 1e3,
+        "without_lightning_ms": np.median([timed(bare) for _ in range(40)]) * 1e3,
     }
 
 
@@ -144,7 +144,7 @@ def our_step(job: dict, adata: anndata.AnnData, **parts: Any) -> float:
     from jaxscvi import fit
 
     model = make(job, adata, **parts)
-    plan = fit.Plan(max_epochs=40, batch_size=STEP_CELLS, enable_progress_bar=False)
+    plan = fit.Plan(max_epochs=5, batch_size=STEP_CELLS, enable_progress_bar=False)
     run = fit.run(model.vae, None, model.schema.encode(adata), plan, seed=0, epochs_done=0)
     return np.median(np.diff([time.perf_counter() for _, record in run if record])) / STEPS * 1e3
 

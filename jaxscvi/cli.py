@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments = parser.parse_args(argv)
     try:
         demo(arguments.output or _unused_folder())
-    except (OSError, ModuleNotFoundError) as error:
+    except OSError as error:
         sys.exit(f"jaxscvi: {error}")
 
 

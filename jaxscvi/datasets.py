@@ -1,6 +1,6 @@
 """Data that need no download: a small set of real cells, and simulated ones with a known truth."""
 
-from importlib.util import find_spec
+from importlib.resources import files
 
 import numpy as np
 import pandas as pd
@@ -9,22 +9,20 @@ from scipy.sparse import csr_matrix
 
 
 def pbmc() -> AnnData:
-    """700 blood cells by 765 genes, from Zheng et al. 2017 (10x Genomics), as scanpy ships them.
+    """700 blood cells by 765 genes, from Zheng et al. 2017 (10x Genomics' 68k PBMC).
+
+    They are the cells of scanpy's `pbmc68k_reduced`, with the counts restored from its normalised
+    values as ``rint(expm1(raw.X) * n_counts / 1e4)``.
 
     Returns
     -------
     Raw counts, with the study's labels in ``obs["cell_type"]``.
     """
-    if find_spec("scanpy") is None:
-        raise ModuleNotFoundError("The built-in cells come with scanpy. Run: pip install scanpy")
-    import scanpy  # Optional, and slow to import.
-
-    shipped = scanpy.datasets.pbmc68k_reduced()
-    # scanpy keeps log1p of counts per 10,000, and each cell's total, so the counts can be restored.
-    per_10k = np.expm1(shipped.raw.X.toarray())
-    counts = np.rint(per_10k * shipped.obs.n_counts.to_numpy()[:, None] / 1e4)
-    obs = pd.DataFrame({"cell_type": shipped.obs.bulk_labels})
-    return AnnData(csr_matrix(counts, dtype=np.float32), obs, shipped.raw.var[[]])
+    with (files("jaxscvi") / "pbmc.npz").open("rb") as file:
+        arrays = dict(np.load(file))
+    obs = pd.DataFrame({"cell_type": pd.Categorical(arrays["cell_type"])}, index=arrays["barcodes"])
+    var = pd.DataFrame(index=arrays["genes"])
+    return AnnData(csr_matrix(arrays["counts"], dtype=np.float32), obs, var)
 
 
 def simulate(

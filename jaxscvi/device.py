@@ -11,7 +11,8 @@ import psutil
 CPU_DENSE_BUDGET = 512 * 2**20
 
 _CPU_OPTIONS = {
-    "xla_cpu_experimental_ynn_fusion_type": "",  # That library is slow at the step's reductions.
+    # That library is quick at matrix products, but slow at the step's reductions.
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
     "xla_cpu_prefer_vector_width": 512,
     "xla_backend_optimization_level": 2,  # Level 3 compiles for longer, to no gain.
 }

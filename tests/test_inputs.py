@@ -173,6 +173,13 @@ def real():
     return datasets.pbmc()
 
 
+def test_the_built_in_cells_are_scanpys(real):
+    shipped = sc.datasets.pbmc68k_reduced()
+    per_10k = real.X.toarray() / shipped.obs.n_counts.to_numpy()[:, None] * 1e4
+    np.testing.assert_allclose(np.log1p(per_10k), shipped.raw.X.toarray(), atol=2e-3)
+    assert list(real.obs.cell_type) == list(shipped.obs.bulk_labels)
+
+
 def normalise(adata, kind):
     if "depth" in kind:
         sc.pp.normalize_total(adata, target_sum=1e4 if "1e4" in kind else None)

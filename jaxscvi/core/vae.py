@@ -112,7 +112,9 @@ class VAE(nn.Module):
         posterior = self.encode(cells, train)
         z, library = posterior.sample(key)
         counts = self.count_distribution(self.decode(z, cells, train), library)
-        reconstruction = counts.log_prob(cells.counts.astype(z.dtype)).sum(axis=-1)
+        by_gene = counts.log_prob(cells.counts.astype(z.dtype))
+        # A sum over genes, as a product: XLA would repeat a plain sum inside the mean over cells.
+        reconstruction = jnp.matmul(by_gene, jnp.ones(self.config.n_genes), precision="highest")
 
         prior = self.z_prior()
         try:
