@@ -35,6 +35,16 @@ def _stirling_tails(inverse: Array, n_terms: int) -> tuple[Array, Array]:
     return of_lgamma * inverse, (of_digamma * inverse + 0.5) * inverse
 
 
+def _inverses(values: list[Array], scale: Array) -> list[Array]:
+    """`1 / value` for each, from one division: XLA writes every shared quotient out to memory.
+
+    `scale` brings the values near 1, so that their product does not overflow.
+    """
+    scaled = [value * scale for value in values]
+    joint = scale / math.prod(scaled)
+    return [joint * math.prod(scaled[:k] + scaled[k + 1 :]) for k in range(len(values))]
+
+
 def _value_and_gradients(
     x: Array, mu: Array, theta: Array, gate_logits: Array | None = None
 ) -> tuple[Array, list[Array]]:
@@ -42,14 +52,14 @@ def _value_and_gradients(
     shift, n_terms = (10, 6) if x.dtype == jnp.float64 else (2, 3)
     a, b, c = x + theta + shift, theta + shift, x + 1 + shift
     c_root = jax.lax.rsqrt(c)
-    lgamma_a, digamma_a = _stirling_tails(1 / a, n_terms)
+    inverses = _inverses([x + theta + k for k in range(shift + 1)], 1 / b)
+    lgamma_a, digamma_a = _stirling_tails(inverses[shift], n_terms)
     lgamma_b, digamma_b = _stirling_tails(1 / b, n_terms)
     lgamma_c, _ = _stirling_tails(c_root**2, n_terms)
     log_a_over_b = log1p(x * (1 / b))
     digamma_difference = log_a_over_b + digamma_b - digamma_a
     recurrence = c_root
-    for k in range(shift):
-        inverse = 1 / (x + theta + k)
+    for k, inverse in enumerate(inverses[:shift]):
         recurrence *= (theta + k) * inverse * (x + 1 + k) * c_root**2
         digamma_difference += x * inverse * (1 / (theta + k))
 

@@ -18,7 +18,7 @@ from jaxscvi.chunks import Job
 from jaxscvi.core.cells import check_shapes
 from jaxscvi.data.columns import read_labels
 from jaxscvi.data.dataset import Dataset
-from jaxscvi.data.schema import Fields, Schema, as_list
+from jaxscvi.data.schema import RECORDED, Fields, Schema, as_list
 from jaxscvi.data.select import cell_positions, gene_positions
 from jaxscvi.de import groups, tables
 from jaxscvi.messages import require_between, require_choice, require_whole, suggesting_keywords
@@ -68,13 +68,13 @@ class SCVI:
         self,
         adata: AnnData,
         *,
-        layer: str | None = None,
-        batch_key: str | None = None,
-        labels_key: str | None = None,
-        size_factor_key: str | None = None,
-        categorical_covariate_keys: Sequence[str] | None = None,
-        continuous_covariate_keys: Sequence[str] | None = None,
-        check_counts: bool | None = None,
+        layer: str | None = RECORDED,
+        batch_key: str | None = RECORDED,
+        labels_key: str | None = RECORDED,
+        size_factor_key: str | None = RECORDED,
+        categorical_covariate_keys: Sequence[str] | None = RECORDED,
+        continuous_covariate_keys: Sequence[str] | None = RECORDED,
+        check_counts: bool = RECORDED,
         n_hidden: int = core.Config.n_hidden,
         n_latent: int = core.Config.n_latent,
         n_layers: int = core.Config.n_layers,

@@ -143,6 +143,7 @@ def test_an_unseen_gene_is_never_called_and_one_seen_in_one_group_is(adata, mode
         ({"idx1": [0, 1, 2], "idx2": [2, 3]}, "overlap.* 3 and 2 cells"),
         ({"groupby": "cell_type", "group1": "type0", "group2": "type0"}, "overlap"),
         ({"idx1": np.arange(600) % 2}, "zeros and ones"),
+        ({"idx1": "B cells"}, "must be a condition"),
         ({}, "either with groupby"),
         ({"groupby": "cell_type", "idx1": [0]}, "either with groupby"),
         ({"groupby": "cell_type", "delta": -1}, "delta"),
@@ -266,3 +267,22 @@ def test_cells_are_compared_within_categorical_covariates(adata, train):
     assert not found(model.differential_expression(idx1=lopsided))
     with pytest.raises(ValueError, match=r"share no batch .*'batch0'"):
         model.differential_expression(groupby="batch")
+
+
+@pytest.mark.parametrize("n_donors", [4, 12])
+def test_donors_pooled_across_batches(donors, n_donors):
+    adata, rng = donors.adata.copy(), np.random.default_rng(0)
+    adata.obs["person"] = person = rng.integers(n_donors, size=1600)
+
+    def called(cells, **groups):
+        return found(donors.differential_expression(cells, sample_key="person", **groups))
+
+    markers = set(adata.var_names[adata.var.marker_of != "none"])
+    paired = called(adata, groupby="cell_type", group1="type0")
+    assert len(paired & markers) >= 18 and len(paired - markers) <= 1
+
+    # Groups that lean to different batches, within each donor or between donors, do not differ.
+    leaning = adata.obs.treated.to_numpy() ^ (rng.random(1600) < 0.2)
+    assert not called(adata, idx1=leaning)
+    adata.obs["person"] = person + n_donors * leaning
+    assert not called(adata, idx1=leaning)

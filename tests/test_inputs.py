@@ -75,7 +75,9 @@ def test_a_view_a_layer_and_setup_anndata_give_the_same_embedding(adata, train, 
     sc.pp.log1p(adata)
     SCVI.setup_anndata(adata, layer="counts", batch_key="batch", labels_key="cell_type")
     write(adata, tmp_path / "cells.h5ad")
-    model = train(anndata.read_h5ad(tmp_path / "cells.h5ad"), batch_key=None)
+    model = SCVI(anndata.read_h5ad(tmp_path / "cells.h5ad"))
+    model.train(5, enable_progress_bar=False)
+    assert SCVI(adata, batch_key=None).vae.config.n_batches == 1
     np.testing.assert_array_equal(model.get_latent_representation(), expected)
 
 
@@ -213,6 +215,20 @@ def test_normalised_values_are_refused_and_the_counts_pointed_to(request, source
     adata.layers["umis"] = adata.X.copy()
     with pytest.raises(ValueError, match=r"not counts.*layer='umis'"):
         SCVI(normalise(adata, kind))
+
+
+def test_studies_normalised_in_different_ways_and_square_roots_are_refused(real):
+    studies = [normalise(real[:350].copy(), "depth 1e4"), normalise(real[350:].copy(), "depth log")]
+    for bad in (anndata.concat(studies), sc.pp.sqrt(real, copy=True)):
+        with pytest.raises(ValueError, match="not counts"):
+            SCVI(bad)
+
+
+def test_a_list_where_one_column_or_gene_names_belong(adata, model):
+    with pytest.raises(ValueError, match="one column"):
+        SCVI(adata, batch_key=["batch", "cell_type"])
+    with pytest.raises(ValueError, match="must hold names"):
+        model.get_imputed_means(gene_list=np.ones(100, bool))
 
 
 def test_one_normalised_study_among_counts_is_refused(adata):

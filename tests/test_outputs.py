@@ -62,6 +62,7 @@ def test_the_same_call_gives_the_same_numbers(model, name):
         (np.where(np.arange(600) > 597), [598, 599]),
         (["cell9", "cell2"], [9, 2]),
         (slice(2, 4), [2, 3]),
+        (pd.Series(np.arange(600) == 0, [f"cell{i}" for i in range(600)], object)[::-1], [0]),
         (pd.Series(np.arange(600) == 0, [f"cell{i}" for i in reversed(range(600))]), [599]),
     ],
 )
@@ -83,6 +84,7 @@ def test_rows_come_in_the_order_asked(model, indices, rows):
         ([600], "position 600"),
         ([True, False], "mask of 2"),
         ([0.5], "positions"),
+        (np.arange(600) % 2, "zeros and ones"),
         ([], "empty"),
         (["cel1"], "cell1"),
     ],

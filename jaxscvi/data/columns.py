@@ -17,6 +17,11 @@ def label_of(value: Any) -> str:
 
 def column(obs: pd.DataFrame, key: str) -> pd.Series:
     """The one column of `obs` named `key`."""
+    if pd.api.types.is_list_like(key):
+        raise ValueError(
+            f"Expected the name of one column of adata.obs, not a {type(key).__name__}. To use "
+            "several together, join them into a new column."
+        )
     if key not in obs.columns:
         raise ValueError(not_found("column of adata.obs", key, obs.columns))
     if isinstance(obs[key], pd.DataFrame):

@@ -31,6 +31,8 @@ def read_counts(adata: AnnData, layer: str | None, check_counts: bool = True) ->
     if matrix is None:
         raise ValueError(f"adata.X is empty. {_where_counts_are(adata, layer)}")
     counts = _to_csr(matrix)
+    if counts.shape != adata.shape:  # anndata misreads some reversed views of a backed file.
+        raise ValueError(f"{place} has shape {counts.shape}, not {adata.shape}. Subset in memory.")
 
     faults = {
         "NaN": (np.isnan, "Replace them with zeros or drop those cells."),
@@ -61,7 +63,10 @@ def _describe(counts: sparse.csr_array) -> str | None:
     """Judge the cells with fractions alone, as one study of several may be normalised."""
     fractions = np.flatnonzero(counts.data != np.rint(counts.data))
     rows = np.flatnonzero(np.diff(np.searchsorted(fractions, counts.indptr)))
-    return describe_normalisation(counts[rows[:: max(1, len(rows) // _SAMPLED_CELLS)]])
+    sample = counts[rows[:: max(1, len(rows) // _SAMPLED_CELLS)]]
+    # Studies that were normalised in different ways hide each other, so judge the ends alone too.
+    ends = [sample[:50], sample[-50:]] if sample.shape[0] > 100 else []
+    return next(filter(None, map(describe_normalisation, [sample, *ends])), None)
 
 
 def _to_csr(matrix: Any) -> sparse.csr_array:
@@ -90,7 +95,7 @@ def _where_counts_are(adata: AnnData, layer: str | None) -> str:
     if layer is not None and adata.X is not None:
         others["adata.X (pass layer=None)"] = adata.X
     if adata.raw is not None:
-        others["adata.raw (pass adata.raw.to_adata())"] = adata.raw.X
+        others["adata.raw (pass adata.raw.to_adata(), with layer=None)"] = adata.raw.X
     for name, matrix in others.items():
         values = _to_csr(matrix[:_SAMPLED_CELLS]).data
         if len(values) and np.array_equal(np.abs(np.rint(values)), values):

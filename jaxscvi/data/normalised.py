@@ -21,14 +21,18 @@ def describe_normalisation(sample: csr_array) -> str | None:
     units = _units(cells)
     if _equal_totals(cells) or len(set(units)) > max(2, len(units) / 10):
         return "normalised for depth"
+    if not units and np.mean(values != np.rint(values)) > 0.9 and _own_value_of_one(cells):
+        return "normalised"
     if values.max() < _LARGEST_LOG and not units:
         for undo in _UNDO_LOG:
             undone = [undo(cell) for cell in cells]
             if _equal_totals(undone) or _units(undone):
                 return "log-normalised"
         mostly_fractions = np.mean(values != np.rint(values)) > 0.9
-        if mostly_fractions and (_own_value_of_one(cells) or _deeper_cells_are_lower(cells)):
+        if mostly_fractions and _deeper_cells_are_lower(cells):
             return "log-normalised"
+    if not units and _units([cell**2 for cell in cells]):
+        return "like square roots"
     return "scaled" if _equal_gene_spreads(sample) else None
 
 
@@ -64,9 +68,9 @@ def _deeper_cells_are_lower(cells: list[np.ndarray]) -> bool:
 
 
 def _equal_gene_spreads(sample: csr_array) -> bool:
-    """Scaling without centring leaves every gene a standard deviation of 1."""
+    """Scaling without centring leaves every gene a standard deviation of 1, whatever its mean."""
     variance = sample.power(2).mean(0) - sample.mean(0) ** 2
-    variance = variance[variance > 0]
-    return len(variance) > 20 and bool(
-        np.all(np.abs(np.log(np.percentile(variance, [30, 70]))) < 0.25)
-    )
+    means, variance = sample.mean(0)[variance > 0], variance[variance > 0]
+    if len(means) <= 20 or np.percentile(means, 90) < 2 * np.percentile(means, 10):
+        return False
+    return bool(np.all(np.abs(np.log(np.percentile(variance, [30, 70]))) < 0.25))

@@ -18,6 +18,7 @@ from jaxscvi.data.select import match_genes
 from jaxscvi.messages import require_choice, some
 
 MAX_LEVELS = 10_000
+RECORDED: Any = ...  # The default of an argument that `setup_anndata` may have set.
 _UNS_KEY = "jaxscvi_setup"
 
 
@@ -44,12 +45,14 @@ class Fields:
 
     @classmethod
     def recorded_in(cls, adata: AnnData, **given: Any) -> Self:
-        """The fields recorded in `adata`, replaced by those of `given` that are not None."""
+        """The fields recorded in `adata`, replaced by those of `given` that are not `RECORDED`."""
         _require_anndata(adata)
         for name in given:
             require_choice("argument", name, asdict(cls()))
         recorded = json.loads(adata.uns.get(_UNS_KEY, "{}"))
-        return cls(**recorded | {name: value for name, value in given.items() if value is not None})
+        return cls(
+            **recorded | {name: value for name, value in given.items() if value is not RECORDED}
+        )
 
 
 def as_list(keys: Any) -> list[str]:
@@ -78,8 +81,9 @@ class Schema:
     def learn(cls, adata: AnnData, fields: Fields) -> Self:
         """Take the genes, labels and scales from the training data."""
         _require_anndata(adata)
-        if fields.labels_key is not None:
-            column(adata.obs, fields.labels_key)
+        for name in (fields.labels_key, fields.batch_key):
+            if name is not None:
+                column(adata.obs, name)
         levels, moments = {}, {}
         for key in (*as_list(fields.batch_key), *fields.categorical_covariate_keys):
             levels[key] = list(read_labels(adata.obs, key).categories)

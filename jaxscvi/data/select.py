@@ -14,7 +14,7 @@ def cell_positions(selection: Any, names: pd.Index, argument: str = "indices") -
     everyone = np.arange(len(names))
     if selection is None or isinstance(selection, slice):
         return everyone[selection or slice(None)]
-    if isinstance(selection, pd.Series) and pd.api.types.is_bool_dtype(selection):
+    if isinstance(selection, pd.Series) and pd.api.types.infer_dtype(selection) == "boolean":
         selection = _aligned_mask(selection, names, argument)
     if isinstance(selection, tuple) and len(selection) == 1:  # What np.where returns.
         selection = selection[0]
@@ -39,6 +39,8 @@ def cell_positions(selection: Any, names: pd.Index, argument: str = "indices") -
         raise IndexError(
             f"{argument} holds position {outside[0]}, but there are {len(names):,} cells."
         )
+    if chosen.dtype.kind != "b" and len(chosen) == len(names) > 3 and np.isin(chosen, (0, 1)).all():
+        raise ValueError(f"{argument} looks like a mask of zeros and ones. Use .astype(bool).")
     return everyone[chosen]
 
 
@@ -60,6 +62,8 @@ def gene_positions(gene_list: str | Sequence[str] | None, genes: pd.Index) -> np
     if gene_list is None:
         return np.arange(len(genes))
     wanted = [gene_list] if isinstance(gene_list, str) else list(gene_list)
+    if not all(isinstance(gene, str) for gene in wanted):
+        raise ValueError("gene_list must hold names. For a mask, pass adata.var_names[mask].")
     return _positions_by_name(wanted, genes, "gene", "var_names_make_unique")
 
 

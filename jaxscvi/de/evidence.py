@@ -4,7 +4,8 @@ import numpy as np
 from scipy.special import fdtri
 
 from jaxscvi.core import Evidence
-from jaxscvi.de.design import Replicates, Side
+from jaxscvi.de.design import Side
+from jaxscvi.de.samples import Replicates
 
 # How many cells the model's estimate of the spread is worth.
 _BORROWED_CELLS = 10

@@ -129,15 +129,13 @@ def _mask(obs: pd.DataFrame, selection: Any, argument: str) -> np.ndarray:
         except pd.errors.UndefinedVariableError as error:
             unknown = not_found("column of adata.obs", str(error).split("'")[1], obs.columns)
             raise ValueError(f"In the query {argument}={query!r}: {unknown}") from error
+        except SyntaxError:
+            selection = None
         if not pd.api.types.is_bool_dtype(selection):
             raise ValueError(
-                f"The query {argument}={query!r} must be true or false, as in \"cell_type == 'B'\"."
+                f"The query {argument}={query!r} must be a condition, as in \"cell_type == 'B'\"."
             )
     positions = cell_positions(selection, obs.index, argument)
-    if len(positions) == len(obs) > 2 and positions.max() <= 1:
-        raise ValueError(
-            f"{argument} looks like a mask of zeros and ones. Convert it with .astype(bool)."
-        )
     return np.bincount(positions, minlength=len(obs)) > 0
 
 

@@ -16,6 +16,7 @@ from jaxscvi.core.statistics import indicator
 from jaxscvi.data.schema import Schema
 from jaxscvi.de import design, evidence
 from jaxscvi.de.groups import Comparison
+from jaxscvi.de.samples import by_sample
 from jaxscvi.de.sums import sum_units
 from jaxscvi.messages import require_between, require_choice, require_whole
 
@@ -135,7 +136,7 @@ def _change(
             _report_unused_cells(comparison, cells.group, sides)
             found = evidence.from_cells(*sides)
         else:
-            found = evidence.from_samples(*design.by_sample(comparison, units, sums))
+            found = evidence.from_samples(*by_sample(comparison, units, sums))
         if job.vae.config.library != "size_factor":
             found = evidence.centred(found)
         changes = fold_changes(jax.tree.map(np.float32, found), float(test.delta))
