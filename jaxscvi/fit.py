@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 
 from jaxscvi import core, device
 from jaxscvi.chunks import Job
-from jaxscvi.core.recipe import KL_WARMUP_SHARE
+from jaxscvi.core import recipe
 from jaxscvi.data.dataset import Dataset
 from jaxscvi.feed import Feed
 from jaxscvi.messages import require_between, require_whole
@@ -109,21 +109,29 @@ def run(
     feed = Feed(
         data, rows, min(len(rows), plan.batch_size or core.default_batch_size(len(rows), platform))
     )
-    n_epochs = plan.max_epochs or core.default_epochs(len(rows))
+    density = np.diff(data.counts.indptr)[rows].mean() / vae.config.n_genes
+    n_epochs = plan.max_epochs or core.default_epochs(len(rows), density)
     n_steps = n_epochs * feed.steps_per_epoch
     rng = np.random.default_rng([seed, epochs_done])
     init_key, run_key, validation_key = rng.integers(2**32, size=(3, 2), dtype=np.uint32)
 
     warmup = plan.kl_warmup_steps(
-        feed.steps_per_epoch, KL_WARMUP_SHARE * n_steps if variables is None else 0
+        feed.steps_per_epoch, recipe.KL_WARMUP_SHARE * n_steps if variables is None else 0
     )
     if variables is None:
         cells = data.covariates.take(rows)._replace(
             counts=data.counts[rows] if len(rows) < len(data) else data.counts
         )
         variables = core.init_variables(vae, init_key, core.summarise(vae.config, cells))
-    optimizer = plan.optimizer or core.default_optimizer(n_steps, len(rows), vae.config.n_genes)
+    optimizer = plan.optimizer or recipe.SHARED_OPTIMIZER
     state = core.init(vae, run_key, variables, optimizer, warmup, plan.penalties)
+    if plan.optimizer is None:
+        settings = recipe.optimizer_settings(n_steps, len(rows), vae.config.n_genes)
+        shared: Any = state.optimizer_state
+        settings = {
+            name: value.astype(shared.hyperparams[name].dtype) for name, value in settings.items()
+        }
+        state = state.replace(optimizer_state=shared._replace(hyperparams=jax.device_put(settings)))
     legs = _finite_legs(state, feed.legs(n_epochs, rng), platform)
 
     best, best_loss, best_epoch = None, math.inf, 0

@@ -277,7 +277,7 @@ class SCVI:
         Parameters
         ----------
         max_epochs, batch_size
-            By default they follow from the number of cells.
+            By default they follow from the number of cells and their depth.
         train_size
             The share of cells to train on; the rest give "elbo_validation". By default all, or
             0.9 with early stopping.

@@ -30,7 +30,7 @@ def model(simulated):
 
 @pytest.fixture
 def train():
-    """A short run. Its length is fixed so that tests of one shape share a compiled program."""
+    """A short run. Tests of one shape share its compiled program."""
 
     def train(adata, **options):
         model = SCVI(adata, **{"batch_key": "batch"} | options)

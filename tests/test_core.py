@@ -235,8 +235,9 @@ def test_every_part_swaps_and_a_saved_model_asks_for_them(adata, train, tmp_path
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
 def test_the_default_schedule_grows_slowly_and_always_has_enough_steps(platform):
     sizes = np.unique(np.logspace(2, 7, 60).astype(int))
-    epochs = np.array([core.default_epochs(n) for n in sizes])
+    epochs = np.array([core.default_epochs(n, 0.9) for n in sizes])
     steps = epochs * sizes / [core.default_batch_size(n, platform) for n in sizes]
     assert (np.diff(epochs) <= 0).all()
     assert steps.min() > 250
+    assert core.default_epochs(600, 0.05) < core.default_epochs(600, 0.4) < epochs[0]
     assert steps[sizes > 8000].min() > 600

@@ -24,7 +24,7 @@ OUTPUTS = [
 
 def test_repr_says_what_it_is_and_whether_it_is_trained(adata, model):
     assert "not trained" in repr(SCVI(adata))
-    assert "trained for 65 epochs" in repr(model) and "600 cells, 100 genes, 2 batch" in repr(model)
+    assert "trained for 64 epochs" in repr(model) and "600 cells, 100 genes, 2 batch" in repr(model)
 
 
 @pytest.mark.parametrize("name", OUTPUTS)

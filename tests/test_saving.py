@@ -27,7 +27,7 @@ def test_a_loaded_model_gives_the_same_outputs_and_trains_on(adata, model, folde
     assert loaded.get_elbo() == model.get_elbo()
     pd.testing.assert_frame_equal(loaded.history["elbo_train"], model.history["elbo_train"])
     loaded.train(5, enable_progress_bar=False)
-    assert len(loaded.history["elbo_train"]) == 70
+    assert len(loaded.history["elbo_train"]) == len(model.history["elbo_train"]) + 5
 
 
 def test_a_model_opens_without_its_data(adata, model, folder):

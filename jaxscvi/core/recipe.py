@@ -1,11 +1,12 @@
-"""The default training recipe, which follows from the number of cells and of genes."""
+"""The default training recipe, which follows from the data's size, shape and depth."""
 
 import math
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 PEAK_LEARNING_RATE = 0.015
@@ -21,18 +22,28 @@ def default_batch_size(n_cells: int, platform: str = "cpu") -> int:
     return min(largest, max(128, 2 ** int(math.log2(n_cells / 200))))
 
 
-def default_epochs(n_cells: int) -> int:
-    """The work grows as the square root of the cells; past 65 epochs a small data set overfits."""
-    return min(65, math.ceil(2800 / math.sqrt(n_cells)))
+def default_epochs(n_cells: int, density: float) -> int:
+    """Epochs for data with a share `density` of non-zero counts.
 
-
-@lru_cache(maxsize=32)  # The same object for the same run, so that `jit` finds it compiled.
-def default_optimizer(n_steps: int, n_cells: int, n_genes: int) -> optax.GradientTransformation:
-    """AdamW, with a rate that rises for a tenth of `n_steps` and then falls to zero.
-
-    Weights grow with the genes and evidence with the cells, so weight decay follows their ratio.
+    The work grows as the square root of the cells, up to the point where they would be memorised:
+    sooner if they are few and shallow.
     """
+    before_overfitting = min(65, max(15, n_cells / 40, 80 * density))
+    return math.ceil(min(before_overfitting, 2800 / math.sqrt(n_cells)))
 
+
+def default_optimizer(n_steps: int, n_cells: int, n_genes: int) -> optax.GradientTransformation:
+    """AdamW, with a rate that rises for a tenth of `n_steps` and then falls to zero."""
+    return _adamw(**optimizer_settings(n_steps, n_cells, n_genes))
+
+
+def optimizer_settings(n_steps: int, n_cells: int, n_genes: int) -> dict[str, Any]:
+    """Weights grow with the genes and evidence with the cells, so decay follows their ratio."""
+    decay = min(2, 0.6 * math.sqrt(n_genes / n_cells))
+    return {"n_steps": np.float32(n_steps), "decay": np.float32(decay)}
+
+
+def _adamw(n_steps: Any, decay: Any) -> optax.GradientTransformation:
     def rate(step: Any) -> Any:
         progress = (step + 0.5) / n_steps
         return PEAK_LEARNING_RATE * jnp.clip(progress / 0.1, 0, 1) * jnp.clip(1 - progress, 0, 1)
@@ -43,7 +54,6 @@ def default_optimizer(n_steps: int, n_cells: int, n_genes: int) -> optax.Gradien
 
         return partial(jax.tree.map_with_path, chosen)
 
-    decay = min(2, 0.6 * math.sqrt(n_genes / n_cells))
     return optax.chain(
         optax.scale_by_adam(b2=0.99),
         optax.add_decayed_weights(decay, kernels(in_heads=False)),
@@ -51,3 +61,7 @@ def default_optimizer(n_steps: int, n_cells: int, n_genes: int) -> optax.Gradien
         optax.add_decayed_weights(decay / 4, kernels(in_heads=True)),
         optax.scale_by_learning_rate(rate),
     )
+
+
+# The same optimiser with its settings in its state, so that one compiled program serves any run.
+SHARED_OPTIMIZER = optax.inject_hyperparams(_adamw)(n_steps=1.0, decay=0.0)
