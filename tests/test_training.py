@@ -161,7 +161,7 @@ def test_counts_past_the_budget_are_never_dense_as_a_whole(monkeypatch):
     ids=lambda options: "-".join(options),
 )
 def test_every_option_fits_samples_and_saves(adata, options, tmp_path):
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(1)  # Seed 0 would make the lanes a copy of the cell types.
     adata.obs = adata.obs.assign(
         size=adata.obs.library / 1e6,
         lane=rng.integers(3, size=600),
