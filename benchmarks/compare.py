@@ -9,22 +9,17 @@ Writes NAME.json and NAME.png. Each figure comes from a fresh process. The parts
 
 import argparse
 import json
-import os
-import platform
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
 import anndata
+import harness
 import matplotlib.pyplot as plt
 import numpy as np
-import psutil
 from scipy import sparse
 
-PEER = "scvi-tools==1.5.3"
 PARTS = ("default", "warm", "curve", "step")
 PEER_SCHEDULES = {
     "early stopping": {"early_stopping": True, "train_size": 0.9},
@@ -37,9 +32,7 @@ PEER_SCHEDULES = {
 
 
 def arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
+    parser = harness.parser(__doc__)
     parser.add_argument("file", type=Path)
     parser.add_argument("--batch-key")
     parser.add_argument("--label-key", help="cell types, for neighbour scores and DE")
@@ -55,23 +48,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--depth", type=float, help="keep this share of the counts")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--name", help="of the output files (default: the input's)")
-    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "out")
-    parser.add_argument("--no-peer", action="store_true", help="measure jaxscvi alone")
-    parser.add_argument(
-        "--peer-env", type=Path, default=Path(".venv-scvi"), help="made if it is missing"
-    )
-    parser.add_argument(
-        "--peer-base", default=sys.executable, help="a Python of 3.12 or later to make it from"
-    )
     return parser.parse_args()
-
-
-def peer_python(args: argparse.Namespace) -> str:
-    python = str(args.peer_env / "bin" / "python")
-    if not any(args.peer_env.glob("lib/*/site-packages/scvi")):
-        subprocess.run([args.peer_base, "-m", "venv", args.peer_env], check=True)
-        subprocess.run([python, "-m", "pip", "install", PEER, "scikit-learn"], check=True)
-    return python
 
 
 def prepare(args: argparse.Namespace, path: Path) -> tuple[int, int]:
@@ -86,8 +63,7 @@ def prepare(args: argparse.Namespace, path: Path) -> tuple[int, int]:
         adata.X.data[:] = rng.binomial(adata.X.data.astype(int), args.depth)
         adata.X.eliminate_zeros()
     adata = adata[adata.X.getnnz(axis=1) > 0].copy()
-    with anndata.settings.override(allow_write_nullable_strings=True):
-        adata.write_h5ad(path)
+    harness.write(adata, path)
     return adata.shape
 
 
@@ -96,10 +72,8 @@ def measure(args: argparse.Namespace, scratch: Path) -> dict[str, Any]:
         "file": args.file.name,
         "shape": prepare(args, scratch / "cells.h5ad"),
     }
-    results["hardware"] = (
-        f"{processor()}, {os.cpu_count()} cores, {psutil.virtual_memory().total / 2**30:.0f} GiB"
-    )
-    pythons = {"jaxscvi": sys.executable} | ({} if args.no_peer else {"scvi": peer_python(args)})
+    results["hardware"] = harness.hardware()
+    libraries = ["jaxscvi"] if args.no_peer else ["jaxscvi", "scvi"]
 
     def run(
         library: str, task: str = "fit", outputs: bool = False, cached: bool = False, **train: Any
@@ -116,18 +90,13 @@ def measure(args: argparse.Namespace, scratch: Path) -> dict[str, Any]:
             "batch_key": args.batch_key,
             "label_key": args.label_key,
             "seed": args.seed,
-            "start": time.time(),
         }
         cache = {
             "JAX_ENABLE_COMPILATION_CACHE": str(cached),
             "JAX_COMPILATION_CACHE_DIR": str(scratch / "cache"),
             "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
         }
-        command = [pythons[library], Path(__file__).with_name("worker.py"), json.dumps(job)]
-        done = subprocess.run(command, capture_output=True, text=True, env=os.environ | cache)
-        if done.returncode:
-            sys.exit(done.stderr)
-        return json.loads(done.stdout.splitlines()[-1])
+        return harness.run_worker(args, job, cache)
 
     def median_run(**options: Any) -> dict:
         runs = sorted(
@@ -141,13 +110,13 @@ def measure(args: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     if "step" in args.parts:
         # The libraries take turns, so that a slow spell of the machine hits both.
         rounds = [
-            {library: run(library, "step") for library in pythons} for _ in range(args.repeats)
+            {library: run(library, "step") for library in libraries} for _ in range(args.repeats)
         ]
         results["step"] = {
             library: sorted((r[library] for r in rounds), key=lambda r: r["step_ms"])[
                 len(rounds) // 2
             ]
-            for library in pythons
+            for library in libraries
         }
     if {"default", "curve"} & set(args.parts):
         results["default"] = {"jaxscvi": median_run(outputs=True)}
@@ -161,14 +130,6 @@ def measure(args: argparse.Namespace, scratch: Path) -> dict[str, Any]:
                 name: run("scvi", **train) for name, train in PEER_SCHEDULES.items()
             }
     return results
-
-
-def processor() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    return next(
-        (line.split(": ")[1] for line in lines if line.startswith("model name")), platform.machine()
-    )
 
 
 def ratios(results: dict[str, Any]) -> dict[str, float]:

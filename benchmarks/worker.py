@@ -1,14 +1,16 @@
-"""One measurement in a fresh process, with jaxscvi or scvi-tools. `compare.py` starts it.
+"""One measurement in a fresh process, with jaxscvi or scvi-tools. `harness.py` starts it.
 
 It takes a JSON job as its argument, and prints a JSON result as its last line.
 """
 
 import json
+import re
 import resource
 import sys
 import time
 from collections.abc import Callable
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import anndata
@@ -23,7 +25,14 @@ def timed(call: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def make(job: dict, adata: anndata.AnnData, **options: Any) -> Any:
+def peak_mib() -> float:
+    status = Path("/proc/self/status")
+    if status.exists():  # On Linux, getrusage would count the peak of the parent process too.
+        return int(re.findall(r"VmHWM:\s*(\d+)", status.read_text())[0]) / 2**10
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
+def make(job: dict, adata: Any, **options: Any) -> Any:
     if job["library"] == "jaxscvi":
         import jaxscvi
 
@@ -41,8 +50,9 @@ def after_each_epoch(call: Callable[[int], None]) -> Any:
     return LambdaCallback(on_train_epoch_end=lambda trainer, _: call(trainer.current_epoch + 1))
 
 
-def fit(job: dict, adata: anndata.AnnData) -> dict:
+def fit(job: dict) -> dict:
     """Train on nine cells in ten, embed all, and score the tenth."""
+    adata = anndata.read_h5ad(job["file"])
     held = np.random.default_rng(0).permutation(adata.n_obs) % 10 == 0
     model, test = make(job, adata[~held].copy()), adata[held].copy()
     options, curve, pauses = {"enable_progress_bar": False, **job["train"]}, [], []
@@ -64,8 +74,7 @@ def fit(job: dict, adata: anndata.AnnData) -> dict:
     z = model.get_latent_representation(adata)
     result = {
         "seconds": time.time() - job["start"] - sum(pauses),
-        "peak_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        / (2**20 if sys.platform == "darwin" else 2**10),
+        "peak_mib": peak_mib(),
         "epochs": len(model.history["elbo_train"]),
         "elbo": float(model.get_elbo(test)),
         "curve": curve,
@@ -81,6 +90,69 @@ def fit(job: dict, adata: anndata.AnnData) -> dict:
         )
         result |= neighbour_scores(z, adata.obs[job["label_key"]].to_numpy())
     return result
+
+
+def atlas(job: dict) -> dict:
+    """Train on a large file with the library's defaults, embed it, and score the real cells."""
+    source = job["file"]
+    if job.get("in_memory"):
+        source = anndata.read_h5ad(source)
+        if job["library"] == "jaxscvi":
+            source = source[np.random.default_rng(0).permutation(source.n_obs)].copy()
+    model = make(job, source)
+    result = {"checked_after_seconds": time.time() - job["start"]}
+    result["training_seconds"] = timed(lambda: model.train(enable_progress_bar=False))
+    result["embedding_seconds"] = timed(model.get_latent_representation)
+    result |= {"seconds": time.time() - job["start"], "peak_mib": peak_mib()}
+    test = anndata.read_h5ad(job["test"])
+    result |= neighbour_scores(model.get_latent_representation(test), test.obs.label.to_numpy())
+    draws = {"n_mc_samples": 10} if job["library"] == "jaxscvi" else {}
+    return result | {
+        "elbo": float(model.get_elbo(test, **draws)),
+        "epochs": len(model.history["elbo_train"]),
+    }
+
+
+def outputs(job: dict) -> dict:
+    """Train for the reproduction, and save the arrays that its experiments score."""
+    adata = anndata.read_h5ad(job["file"])
+    entries, groups = adata.uns.pop("entries", None), adata.uns.pop("groups", {})
+    held = (np.arange(adata.n_obs) % 10 == 0) & (entries is None and not groups)
+    model = make(job, adata[~held].copy(), **job.get("options", {}))
+    options = {"train_size": 1.0, "enable_progress_bar": False} | job.get("train", {})
+    if "adam" in job:
+        import optax
+
+        options["optimizer"] = optax.adam(**job["adam"])
+    model.train(**options)
+
+    ours = job["library"] == "jaxscvi"
+    found = {"z": model.get_latent_representation(adata)}
+    found["epochs"] = len(model.history["elbo_train"])
+    if entries is not None:
+        place = entries["rows"], entries["columns"]
+        means = model.get_normalized_expression(library_size="latent", n_samples=25)
+        found["imputed"] = means.to_numpy()[place]
+        draws = (
+            model.posterior_predictive_sample(n_samples=40, indices=rows)
+            for rows in np.array_split(np.arange(adata.n_obs), 20)
+        )
+        dense = [np.asarray(d.todense() if hasattr(d, "todense") else d, np.float32) for d in draws]
+        found["samples"] = np.concatenate(dense)[place]
+    for name, masks in groups.items():
+        for mode, score in (("vanilla", "bayes_factor"), ("change", "proba_de")):
+            tables = (model.differential_expression(idx1=a, idx2=b, mode=mode) for a, b in masks)
+            found[f"{name} {mode}"] = [table.loc[adata.var_names, score] for table in tables]
+    if held.any():
+        found["marginal_ll"] = model.get_marginal_ll(adata[held].copy(), n_mc_samples=200)
+        found["library"] = np.ravel(model.get_latent_library_size(adata)) if ours else []
+        mean, theta, gate = map(
+            model.get_likelihood_parameters(adata).get, ("mean", "dispersions", "dropout")
+        )
+        found["gate"] = np.mean(gate, axis=1)
+        found["sampling"] = np.mean((1 - gate) * (theta / (theta + mean)) ** theta, axis=1)
+    np.savez(Path(job["file"]).with_suffix(".npz"), **found)
+    return {}
 
 
 def neighbour_scores(z: np.ndarray, labels: np.ndarray) -> dict:
@@ -105,8 +177,9 @@ class NoLikelihood:
         return -1e-3 * ((self.mu - counts) ** 2 + (self.gate_logits + 4) ** 2)
 
 
-def step(job: dict, adata: anndata.AnnData) -> dict:
+def step(job: dict) -> dict:
     """Median milliseconds a step, minibatch gathering included, after the first epochs."""
+    adata = anndata.read_h5ad(job["file"])
     rows = np.random.default_rng(0).integers(adata.n_obs, size=STEP_CELLS * STEPS)
     adata = anndata.AnnData(
         adata.X[rows], adata.obs.iloc[rows].reset_index(drop=True).rename(index=str)
@@ -146,7 +219,10 @@ def our_step(job: dict, adata: anndata.AnnData, **parts: Any) -> float:
     model = make(job, adata, **parts)
     plan = fit.Plan(max_epochs=5, batch_size=STEP_CELLS, enable_progress_bar=False)
     run = fit.run(model.vae, None, model.schema.encode(adata), plan, seed=0, epochs_done=0)
-    return np.median(np.diff([time.perf_counter() for _, record in run if record])) / STEPS * 1e3
+    ends: dict[int, float] = {}
+    for _, records in run:
+        ends.setdefault(len(records), time.perf_counter())
+    return np.median(np.diff([ends[epoch] for epoch in range(1, 6)])) / STEPS * 1e3
 
 
 def environment(library: str) -> dict:
@@ -164,5 +240,5 @@ def environment(library: str) -> dict:
 
 if __name__ == "__main__":
     job = json.loads(sys.argv[1])
-    result = {"fit": fit, "step": step}[job["task"]](job, anndata.read_h5ad(job["file"]))
+    result = {"fit": fit, "step": step, "atlas": atlas, "outputs": outputs}[job["task"]](job)
     print(json.dumps(result | {"environment": environment(job["library"])}, default=float))

@@ -7,19 +7,31 @@ from jaxscvi import core, distributions
 from jaxscvi.core import train_step
 
 if TYPE_CHECKING:
-    from jaxscvi import datasets
-    from jaxscvi.model import SCVI
+    from jaxscvi import datasets, metrics, pl
+    from jaxscvi.data.files import Files
+    from jaxscvi.model import SCANVI, SCVI
 
-__version__ = "0.1.0"
-__all__ = ["SCVI", "core", "datasets", "distributions", "train_step"]
+__version__ = "0.2.0"
+__all__ = [
+    "SCANVI",
+    "SCVI",
+    "Files",
+    "core",
+    "datasets",
+    "distributions",
+    "metrics",
+    "pl",
+    "train_step",
+]
+_HOMES = {"SCANVI": "model", "SCVI": "model", "Files": "data.files"}
 
 
 def __getattr__(name: str) -> Any:
     # On first use only, so that the core can be imported without pandas and anndata.
-    if name == "SCVI":
-        return import_module("jaxscvi.model").SCVI
-    if name == "datasets":
-        return import_module("jaxscvi.datasets")
+    if name in _HOMES:
+        return getattr(import_module(f"jaxscvi.{_HOMES[name]}"), name)
+    if name in __all__:
+        return import_module(f"jaxscvi.{name}")
     raise AttributeError(f"module 'jaxscvi' has no attribute {name!r}")
 
 

@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxscvi import core, device
+from jaxscvi import core, device, progress
 from jaxscvi.data.dataset import Dataset
 
-_ADVICE = "Get it in chunks, with indices= or gene_list=, and write each chunk to disk."
+_ADVICE = (
+    "Get it in chunks, with indices= or gene_list=, or on disk, with write_normalized_expression."
+)
 
 
 class Job(NamedTuple):
@@ -30,26 +32,29 @@ class Job(NamedTuple):
         The last chunk is padded, so a function compiles once whatever the number of cells. Each
         cell's key comes from its row, so its draws do not depend on which others are asked for.
         """
+        task = function.__name__.strip("_").replace("_", " ").capitalize()
+        return progress.shown(task, len(self.rows), self._chunks(function, key, options))
+
+    def _chunks(
+        self, function: Callable[..., Any], key: Any, options: dict[str, Any]
+    ) -> Iterator[tuple[slice, Any]]:
         entries, most = (2**20, 256) if device.current().platform == "cpu" else (2**25, 8192)
         per_cell = self.vae.config.n_genes * min(options.get("n_samples") or 1, 8)
         size = int(np.clip(entries // per_cell, 8, most))
         variables = jax.device_put(self.variables)
-        for start in range(0, len(self.rows), size):
-            rows = self.rows[start : start + size]
-            padded = np.resize(rows, size)
-            result = _apply(
-                function,
-                tuple(options.items()),
-                self.vae,
-                variables,
-                key,
-                padded,
-                self.data.take(padded),
-            )
-            yield (
-                slice(start, start + len(rows)),
-                jax.tree.map(itemgetter(slice(len(rows))), jax.device_get(result)),
-            )
+        static = (function, tuple(options.items()), self.vae)
+        for block, counts in self.data.blocks(self.rows):
+            for start in range(0, counts.shape[0], size):
+                within = np.arange(start, min(start + size, counts.shape[0]))
+                padded = np.resize(within, size)
+                rows = self.rows[block][padded]
+                result = _apply(
+                    *static, variables, key, rows, self.data.dense(rows, counts[padded])
+                )
+                yield (
+                    slice(block.start + start, block.start + start + len(within)),
+                    jax.tree.map(itemgetter(slice(len(within))), jax.device_get(result)),
+                )
 
     def collect(
         self, function: Callable[..., Any], key: Any = None, select: Any = np.s_[:], **options: Any
@@ -73,7 +78,7 @@ class Job(NamedTuple):
         device.require_memory(
             (len(self.rows), self.vae.config.n_genes), 4, "Get it in chunks, with indices=."
         )
-        return self.data.take(self.rows)
+        return self.data.dense(self.rows)
 
 
 @partial(jax.jit, static_argnames=("function", "options", "vae"))

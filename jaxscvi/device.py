@@ -40,12 +40,11 @@ def require_memory(shape: tuple[int, ...], bytes_per_value: int, advice: str) ->
 
 
 @functools.cache
-def tuned(function: Callable[..., Any], platform: str) -> Callable[..., Any]:
-    """`function`, jitted with the compiler options that suit `platform`."""
-    if platform != "cpu":
-        return jax.jit(function)
+def tuned(function: Callable[..., Any], platform: str, outputs: Any = None) -> Callable[..., Any]:
+    """`function`, jitted with the options that suit `platform`, and a sharding of `outputs`."""
+    options = _CPU_OPTIONS if platform == "cpu" else None
     try:
-        jax.jit(lambda: 0, compiler_options=_CPU_OPTIONS)()
+        jax.jit(lambda: 0, compiler_options=options)()
     except jax.errors.JaxRuntimeError:  # XLA renames its options from time to time.
-        return jax.jit(function)
-    return jax.jit(function, compiler_options=_CPU_OPTIONS)
+        options = None
+    return jax.jit(function, out_shardings=outputs, compiler_options=options)

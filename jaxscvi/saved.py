@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxscvi import core, store
-from jaxscvi.data.schema import Fields, Schema
+from jaxscvi.data.fields import Fields
+from jaxscvi.data.schema import Schema
+from jaxscvi.scvi_tools import archive, settings, weights
 
 _PARTS = ("encoder", "decoder", "prior", "likelihood")
 
@@ -25,7 +27,7 @@ class Contents(NamedTuple):
 def save(folder: Path, contents: Contents, overwrite: bool) -> None:
     """Write `contents` into `folder`."""
     description = {
-        "model": "SCVI",
+        "model": "SCANVI" if contents.schema.labels else "SCVI",
         "config": asdict(contents.vae.config),
         "parts": _part_names(contents.vae),
         "seed": contents.seed,
@@ -37,6 +39,11 @@ def save(folder: Path, contents: Contents, overwrite: bool) -> None:
 
 def load(folder: Path, parts: dict[str, Any]) -> Contents:
     """Read a model from `folder`, and give it back the `parts` it was made with."""
+    theirs = folder if folder.suffix == ".pt" else folder / "model.pt"
+    if theirs.is_file() and not (folder / store.MANIFEST).exists():
+        if any(parts.values()):
+            raise ValueError(f"{theirs} was saved by scvi-tools, so it takes no parts.")
+        return _from_scvi_tools(theirs)
     description, variables = store.read(folder)
     vae = core.VAE(core.Config(**description["config"]), **parts)
     if _part_names(vae) != description["parts"]:
@@ -49,6 +56,22 @@ def load(folder: Path, parts: dict[str, Any]) -> Contents:
     return Contents(
         schema, vae, jax.device_put(variables), description["history"], description["seed"]
     )
+
+
+def _from_scvi_tools(path: Path) -> Contents:
+    found = archive.read(path)
+    try:
+        schema, config = settings.read(found)
+        vae, variables = core.VAE(config), weights.convert(config, found["model_state_dict"])
+        core.check_variables(vae, variables)
+    except NotImplementedError as error:
+        raise ValueError(f"{path} has {error}, which jaxscvi does not implement.") from None
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"{path} is not laid out as scvi-tools saves an SCVI or a SCANVI: {error!r}. If it is "
+            "old, load and save it with a current scvi-tools."
+        ) from error
+    return Contents(schema, vae, jax.device_put(variables), [], 0)
 
 
 def _part_names(vae: core.VAE) -> dict[str, str]:

@@ -12,23 +12,25 @@ import numpy as np
 import safetensors.numpy
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "jaxscvi.json"
 
 
-def write(folder: Path, description: dict[str, Any], variables: Any, overwrite: bool) -> None:
+def write(
+    folder: Path, description: dict[str, Any], variables: Any, overwrite: bool, name: str = MANIFEST
+) -> None:
     """Save a model, so that a failure at any point leaves an older one whole.
 
     The weights go under a name made from their checksum. Renaming the manifest into place is
     then the one step that switches from the old model to the new.
     """
-    manifest_path = folder / MANIFEST
+    manifest_path = folder / name
     if manifest_path.exists() and not overwrite:
         raise FileExistsError(f"{folder} already holds a model. Pass overwrite=True to replace it.")
     old = manifest_path.read_bytes() if manifest_path.exists() else b""
 
     # safetensors stores a non-contiguous array scrambled.
-    arrays = {name: np.array(a, order="C") for name, a in flatten_dict(variables, sep="/").items()}
+    arrays = {path: np.array(a, order="C") for path, a in flatten_dict(variables, sep="/").items()}
     weights = safetensors.numpy.save(arrays)
     manifest = {"format_version": FORMAT_VERSION, "weights_sha256": _sha256(weights), **description}
     manifest = json.loads(json.dumps(manifest, default=lambda number: number.item()))
@@ -42,12 +44,12 @@ def write(folder: Path, description: dict[str, Any], variables: Any, overwrite: 
         _weights_path(folder, stale[1].decode()).unlink(missing_ok=True)
 
 
-def read(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+def read(folder: Path, name: str = MANIFEST) -> tuple[dict[str, Any], dict[str, Any]]:
     """Check a saved model, and return its description and its variables."""
-    path = folder / MANIFEST
+    path = folder / name
     if not path.is_file():
         raise FileNotFoundError(
-            f"{folder} is not the folder of a saved jaxscvi model: it has no {MANIFEST}."
+            f"{folder} is not the folder of a saved model: it has no {name} and no model.pt."
         )
     try:
         manifest = json.loads(path.read_bytes())

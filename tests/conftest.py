@@ -1,5 +1,6 @@
 import logging
 
+import anndata
 import jax
 import pytest
 from hypothesis import settings
@@ -38,6 +39,16 @@ def train():
         return model
 
     return train
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(adata, name="cells.h5ad"):
+        with anndata.settings.override(allow_write_nullable_strings=True):
+            (adata.write_zarr if name.endswith("zarr") else adata.write_h5ad)(tmp_path / name)
+        return tmp_path / name
+
+    return write
 
 
 @pytest.fixture

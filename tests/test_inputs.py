@@ -24,11 +24,6 @@ def untidy(matrix):
     )
 
 
-def write(adata, path):
-    with anndata.settings.override(allow_write_nullable_strings=True):
-        adata.write_h5ad(path)
-
-
 def finite(model):
     table = model.differential_expression(idx1=np.arange(model.adata.n_obs) % 2 == 0)
     outputs = (
@@ -53,12 +48,11 @@ FORMS = {
 
 @pytest.mark.parametrize("backed", [False, True])
 @pytest.mark.parametrize("form", FORMS)
-def test_every_form_of_matrix_gives_the_same_embedding(adata, train, form, backed, tmp_path):
+def test_every_form_of_matrix_gives_the_same_embedding(adata, train, form, backed, write):
     expected = train(adata).get_latent_representation(indices=[5, 1, 5])
     adata.X = FORMS[form](adata.X)
     if backed:
-        write(adata, tmp_path / "cells.h5ad")
-        adata = anndata.read_h5ad(tmp_path / "cells.h5ad", backed="r")
+        adata = anndata.read_h5ad(write(adata), backed="r")
     model = train(adata)
     np.testing.assert_array_equal(model.get_latent_representation(indices=[5, 1, 5]), expected)
     np.testing.assert_array_equal(
@@ -66,7 +60,7 @@ def test_every_form_of_matrix_gives_the_same_embedding(adata, train, form, backe
     )
 
 
-def test_a_view_a_layer_and_setup_anndata_give_the_same_embedding(adata, train, tmp_path):
+def test_a_view_a_layer_and_setup_anndata_give_the_same_embedding(adata, train, write):
     expected = train(adata).get_latent_representation()
     doubled = anndata.concat([adata, adata], index_unique="-")
     np.testing.assert_array_equal(train(doubled[:600]).get_latent_representation(), expected)
@@ -74,8 +68,7 @@ def test_a_view_a_layer_and_setup_anndata_give_the_same_embedding(adata, train, 
     adata.layers["counts"] = adata.X.copy()
     sc.pp.log1p(adata)
     SCVI.setup_anndata(adata, layer="counts", batch_key="batch", labels_key="cell_type")
-    write(adata, tmp_path / "cells.h5ad")
-    model = SCVI(anndata.read_h5ad(tmp_path / "cells.h5ad"))
+    model = SCVI(anndata.read_h5ad(write(adata)))
     model.train(5, enable_progress_bar=False)
     assert SCVI(adata, batch_key=None).vae.config.n_batches == 1
     np.testing.assert_array_equal(model.get_latent_representation(), expected)

@@ -5,12 +5,13 @@ import jaxscvi
 
 # From the bottom up. A module may import from its own layer and from those before it.
 LAYERS = [
-    {"messages", "logpmf"},
+    {"messages", "logpmf", "processes", "progress"},
     {"distributions"},
     {"core"},
     {"data", "device", "store"},
-    {"chunks", "feed", "saved"},
-    {"fit", "de"},
+    {"chunks", "export", "mapping", "scvi_tools"},
+    {"fit", "de", "gene_checks", "saved", "read", "analysis", "metrics", "pl"},
+    {"report"},
     {"model", "datasets"},
     {"__init__", "__version__"},
     {"cli"},

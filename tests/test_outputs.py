@@ -1,13 +1,12 @@
 from types import SimpleNamespace
 
-import anndata
 import numpy as np
 import pandas as pd
 import psutil
 import pytest
 from scipy import stats
 
-from jaxscvi import SCVI, cli
+from jaxscvi import SCVI
 
 OUTPUTS = [
     "get_latent_representation",
@@ -156,18 +155,3 @@ def test_a_result_too_large_for_memory_is_refused(model, monkeypatch):
         with pytest.raises(MemoryError, match=r"\(600, 100\) needs .* GiB.*in chunks"):
             call()
     assert model.get_normalized_expression(gene_list=["gene0"]).shape == (600, 1)
-
-
-def test_demo(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "jaxscvi-demo").mkdir()
-    (tmp_path / "jaxscvi-demo" / "notes.txt").touch()
-    cli.main(["demo"])
-    printed = capsys.readouterr().out
-    assert any("CD19+ B" in line and "CD79A" in line for line in printed.splitlines())
-    result = anndata.read_h5ad("jaxscvi-demo-2/result.h5ad")
-    np.testing.assert_array_equal(
-        SCVI.load("jaxscvi-demo-2/model").get_latent_representation(result), result.obsm["X_scVI"]
-    )
-    with pytest.raises(SystemExit, match="not empty"):
-        cli.main(["demo", "-o", "jaxscvi-demo"])

@@ -13,7 +13,8 @@ from scipy import sparse
 from sklearn.cluster import KMeans
 from sklearn.metrics import adjusted_rand_score
 
-from jaxscvi import SCVI, datasets, device, feed
+from jaxscvi import SCVI, datasets, device
+from jaxscvi.fit import feed
 
 
 def losses(model, name="elbo_train"):

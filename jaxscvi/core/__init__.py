@@ -12,6 +12,7 @@ from jaxscvi.core.posterior import (
     elbo,
     encode,
     expression,
+    label_probabilities,
     likelihood_parameters,
     marginal_log_likelihood,
     posterior_predictive,
@@ -24,7 +25,7 @@ from jaxscvi.core.recipe import default_batch_size, default_epochs, default_opti
 from jaxscvi.core.statistics import summarise
 from jaxscvi.core.step import Penalty, StepInfo, TrainState, init, train_epoch, train_step
 from jaxscvi.core.vae import VAE, Decoded, ElboTerms, Posterior, Variables
-from jaxscvi.core.variables import check_variables, init_variables
+from jaxscvi.core.variables import check_variables, extend_variables, init_variables
 
 __all__ = [
     "MMD",
@@ -55,10 +56,12 @@ __all__ = [
     "elbo",
     "encode",
     "expression",
+    "extend_variables",
     "fold_changes",
     "guide",
     "init",
     "init_variables",
+    "label_probabilities",
     "likelihood_parameters",
     "marginal_log_likelihood",
     "model",

@@ -12,6 +12,7 @@ from jaxscvi.core.posterior import decode, rho_under_batches
 from jaxscvi.core.vae import VAE, Posterior, Variables
 
 _CHUNK_ENTRIES = 2**20
+_MOST_BATCHES = 64
 
 
 class BayesFactors(NamedTuple):
@@ -50,6 +51,11 @@ def bayes_factors(
     Arrays of shape (genes,).
     """
     shares = variables["statistics"]["batch_shares"]
+    batches = jnp.arange(len(shares))
+    if len(shares) > _MOST_BATCHES:  # Evenly spaced quantiles stand in for all the batches.
+        quantiles = (jnp.arange(_MOST_BATCHES) + 0.5) / _MOST_BATCHES
+        batches = jnp.searchsorted(jnp.cumsum(shares), quantiles)
+        shares = jnp.full(_MOST_BATCHES, 1 / _MOST_BATCHES)
 
     def draw(key: Array, posterior: Posterior, cells: Cells) -> Array:
         cell_key, z_key = jax.random.split(key)
@@ -59,7 +65,7 @@ def bayes_factors(
         )
         z, _ = posterior.sample(z_key)
         if batch_correction:
-            return rho_under_batches(vae, variables, z, cell, jnp.arange(len(shares)), shares)[0]
+            return rho_under_batches(vae, variables, z, cell, batches, shares)[0]
         return decode(vae, variables, z, cell).rho[0]
 
     def pair(number: Array) -> Array:

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxscvi.core.config import Config
@@ -24,6 +25,8 @@ class Cells(NamedTuple):
         Standardised numbers, shape (cells, covariates).
     size_factor
         Positive numbers on any scale, shape (cells,).
+    label
+        For training scANVI: integer codes, with -1 for no label, shape (cells,).
     """
 
     counts: Any = None
@@ -31,6 +34,7 @@ class Cells(NamedTuple):
     categorical: Any = None
     continuous: Any = None
     size_factor: Any = None
+    label: Any = None
 
     def take(self, rows: Any) -> "Cells":
         """The cells at `rows`: positions, a mask or a slice."""
@@ -45,6 +49,7 @@ def check_shapes(config: Config, cells: Cells, n_cells: int) -> None:
         "categorical": (bool(config.n_categories), (n_cells, len(config.n_categories))),
         "continuous": (config.n_continuous > 0, (n_cells, config.n_continuous)),
         "size_factor": (config.library == "size_factor", (n_cells,)),
+        "label": (False, (n_cells,)),
     }
     for name, (needed, shape) in fields.items():
         found = getattr(getattr(cells, name), "shape", None)
@@ -52,19 +57,25 @@ def check_shapes(config: Config, cells: Cells, n_cells: int) -> None:
             raise ValueError(f"This Config needs Cells.{name} of shape {shape}, not {found}.")
 
 
+def level_codes(config: Config, cells: Cells, n_cells: int) -> list[Any]:
+    """The codes of the batch, then of each categorical covariate: each of shape (cells,)."""
+    batch = np.zeros(n_cells, np.int32) if cells.batch is None else cells.batch
+    return [batch, *(cells.categorical[:, i] for i in range(len(config.n_categories)))]
+
+
 def covariate_matrix(config: Config, cells: Cells, n_cells: int) -> Array:
-    """One-hot batches and categories, then continuous covariates: shape (cells, n_covariates)."""
+    """One-hot batches and categories, then continuous covariates: shape (cells, n_covariates).
+
+    A level that came with a query has no column.
+    """
     check_shapes(config, cells, n_cells)
+    # Compiled code cannot raise, so a code out of range gives NaN rather than a plausible number.
     columns = [
-        _one_hot(jnp.zeros(n_cells, int) if cells.batch is None else cells.batch, config.n_batches)
+        jnp.where(((codes >= 0) & (codes < n))[:, None], jax.nn.one_hot(codes, width), jnp.nan)
+        for codes, n, width in zip(
+            level_codes(config, cells, n_cells), config.levels, config.reference_levels, strict=True
+        )
     ]
-    columns += [_one_hot(cells.categorical[:, i], n) for i, n in enumerate(config.n_categories)]
     if config.n_continuous:
         columns.append(cells.continuous)
     return jnp.concatenate(columns, axis=1)
-
-
-def _one_hot(codes: Array, n_levels: int) -> Array:
-    # Compiled code cannot raise, so a code out of range gives NaN rather than a plausible number.
-    known = (codes >= 0) & (codes < n_levels)
-    return jnp.where(known[:, None], jax.nn.one_hot(codes, n_levels), jnp.nan)

@@ -34,6 +34,16 @@ class Config:
         Where to normalise hidden layers: "encoder", "decoder", "both" or "none".
     encode_covariates
         Whether the encoder sees the batch and the covariates too.
+    covariate_rank
+        If given, the covariates' learned effects on genes share this many patterns, so that
+        thousands of batches stay cheap.
+    n_labels, linear_classifier
+        With labels the model is scANVI, whose classifier may go without hidden layers.
+    earlier_levels
+        For a model with mapped queries, its `levels` before each one. Only the last query trains.
+    scvi_tools_encoder, log_variational
+        Use the encoder of scvi-tools' saved models. Its input is not scaled for depth, and is
+        logged only if `log_variational`; its latent library has a network of its own.
     """
 
     n_genes: int
@@ -51,9 +61,16 @@ class Config:
     use_batch_norm: str = "both"
     use_layer_norm: str = "none"
     encode_covariates: bool = False
+    covariate_rank: int | None = None
+    n_labels: int = 0
+    linear_classifier: bool = False
+    earlier_levels: tuple[tuple[int, ...], ...] = ()
+    scvi_tools_encoder: bool = False
+    log_variational: bool = True
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "n_categories", tuple(self.n_categories))
+        object.__setattr__(self, "earlier_levels", tuple(map(tuple, self.earlier_levels)))
         for name in ("n_genes", "n_batches", "n_hidden", "n_latent", "n_layers"):
             require_whole(name, getattr(self, name))
         require_between("dropout_rate", self.dropout_rate, 0, 1, "[)")
@@ -66,9 +83,19 @@ class Config:
         require_choice("encode_covariates", self.encode_covariates, (False, True))
 
     @property
+    def levels(self) -> tuple[int, ...]:
+        """The number of batches, then of each categorical covariate's levels."""
+        return (self.n_batches, *self.n_categories)
+
+    @property
+    def reference_levels(self) -> tuple[int, ...]:
+        """The `levels` that the networks were made with, before any query."""
+        return (*self.earlier_levels, self.levels)[0]
+
+    @property
     def n_covariates(self) -> int:
         """The width of the covariate matrix: one-hot batches and categories, then the numbers."""
-        return self.n_batches + sum(self.n_categories) + self.n_continuous
+        return sum(self.reference_levels) + self.n_continuous
 
     @property
     def library_from_counts(self) -> bool:

@@ -1,5 +1,7 @@
 """The default encoder, decoder and prior. Any Flax module with the same call can stand in."""
 
+from dataclasses import replace
+
 import flax.linen as nn
 import jax.numpy as jnp
 import numpyro.distributions as dist
@@ -12,6 +14,8 @@ from jaxscvi.core.noise import dropout, fan_in_uniform
 COVARIATE_GAIN = 10.0
 # The gate learns slowly, so that differences between cells go into rho, where they are reported.
 GATE_GAIN = 0.15
+# What scvi-tools adds to the variance of each posterior.
+LEAST_VARIANCE = 1e-4
 
 
 class HiddenLayers(nn.Module):
@@ -30,12 +34,9 @@ class HiddenLayers(nn.Module):
             )
             h = dense(h)
             if covariates is not None:
-                shape = (config.n_covariates, config.n_hidden)
-                h += (
-                    COVARIATE_GAIN
-                    * covariates
-                    @ self.param(f"covariates_{i}", fan_in_uniform(0.1), shape)
-                )
+                shape = (covariates.shape[1], config.n_hidden)
+                kernel = self.param(f"covariates_{i}", fan_in_uniform(0.1), shape)
+                h += COVARIATE_GAIN * covariates @ kernel
             if batch_norm:
                 h = nn.BatchNorm(not train, momentum=0.9, epsilon=1e-3, name=f"batch_norm_{i}")(h)
             if config.use_layer_norm in (self.network, "both"):
@@ -44,6 +45,19 @@ class HiddenLayers(nn.Module):
             if train and self.network == "encoder" and config.dropout_rate:
                 h = dropout(self.make_rng("dropout"), h, config.dropout_rate)
         return h
+
+
+class Network(nn.Module):
+    """Hidden layers and a linear head."""
+
+    config: Config
+    network: str
+    n_outputs: int
+
+    @nn.compact
+    def __call__(self, h: Array, covariates: Array | None, train: bool) -> Array:
+        h = HiddenLayers(self.config, self.network, name="hidden")(h, covariates, train)
+        return nn.Dense(self.n_outputs, kernel_init=fan_in_uniform(0.3), name="head")(h)
 
 
 class Encoder(nn.Module):
@@ -63,6 +77,27 @@ class Encoder(nn.Module):
         mean, log_variance = jnp.split(out, 2, axis=-1)
         # A posterior that starts narrow lets the decoder find a use for z at once.
         return mean, log_variance - 2
+
+
+class ScviToolsEncoder(nn.Module):
+    """`Encoder` as scvi-tools has it. Its last column is the library's posterior itself."""
+
+    config: Config
+
+    @nn.compact
+    def __call__(self, features: Array, covariates: Array, train: bool) -> tuple[Array, Array]:
+        config = self.config
+        seen = covariates if config.encode_covariates else None
+        z = Network(config, "encoder", 2 * config.n_latent, name="z")(features, seen, train)
+        library = jnp.zeros((len(z), 2))
+        if config.library == "latent":
+            network = Network(replace(config, n_layers=1), "encoder", 2, name="library")
+            library = network(features, seen, train)
+        mean, log_variance = (
+            jnp.concatenate(parts, axis=1)
+            for parts in zip(jnp.split(z, 2, axis=1), jnp.split(library, 2, axis=1), strict=True)
+        )
+        return mean, jnp.logaddexp(log_variance, jnp.log(LEAST_VARIANCE))
 
 
 class Decoder(nn.Module):
@@ -103,12 +138,22 @@ class GeneOffsets(nn.Module):
 
     @nn.compact
     def __call__(self, covariates: Array, gains: Array, baseline: Array | float) -> Array:
-        n_batches, n_genes = self.config.n_batches, self.config.n_genes
-        bias = self.param("bias", nn.initializers.zeros, (n_genes,), jnp.float32)
-        kernel = self.param(
-            "kernel", nn.initializers.zeros, (covariates.shape[1], n_genes), jnp.float32
-        )
-        kernel = kernel * gains[: len(kernel), None]
+        config, width, zeros = self.config, covariates.shape[1], nn.initializers.zeros
+        n_batches, n_genes, rank = config.reference_levels[0], config.n_genes, config.covariate_rank
+        bias = self.param("bias", zeros, (n_genes,), jnp.float32)
+        if rank is not None and width > rank:
+            loadings = self.param("loadings", fan_in_uniform(width**0.5), (width, rank))
+            patterns = self.param("kernel", zeros, (rank, n_genes), jnp.float32)
+            learned = (covariates * gains[:width]) @ loadings @ patterns / rank**0.5
+            return learned + bias + self._rows(baseline, covariates[:, :n_batches])
+        kernel = self.param("kernel", zeros, (width, n_genes), jnp.float32) * gains[:width, None]
         table = jnp.concatenate([kernel[:n_batches] + bias + baseline, kernel[n_batches:]])
         # On accelerators the default precision would round these logarithms to three digits.
         return jnp.matmul(covariates, table, precision="highest")
+
+    def _rows(self, baseline: Array | float, batches: Array) -> Array | float:
+        if isinstance(baseline, float):
+            return baseline
+        # A lookup, as a product with thousands of columns is slow. A query takes the mean row.
+        own = batches.max(axis=1, keepdims=True) == 1
+        return jnp.where(own, baseline[batches.argmax(axis=1)], baseline.mean(axis=0))

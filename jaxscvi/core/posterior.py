@@ -23,6 +23,11 @@ def decode(vae: VAE, variables: Variables, z: Array, cells: Cells | None = None)
     return vae.apply(variables, z, cells or Cells(), method="decode")
 
 
+def label_probabilities(vae: VAE, variables: Variables, cells: Cells) -> Array:
+    """`q(y | z)` of scANVI at the posterior mean, of shape (cells, labels)."""
+    return jnp.exp(vae.apply(variables, encode(vae, variables, cells).z_loc, method="classify"))
+
+
 def sample_posterior(
     vae: VAE, variables: Variables, key: Array, cells: Cells
 ) -> tuple[Array, Array]:
@@ -46,7 +51,8 @@ def marginal_log_likelihood(
         z, library = posterior.sample(key)
         counts = vae.count_distribution(decode(vae, variables, z, cells), library)
         weight = counts.log_prob(cells.counts).sum(axis=1)
-        weight += vae.apply(variables, method="z_prior").log_prob(z) - posterior.z.log_prob(z)
+        weight += vae.apply(variables, jax.random.fold_in(key, 1), z, method="log_prior")
+        weight -= posterior.z.log_prob(z)
         if vae.config.library == "latent":
             prior = vae.apply(variables, cells, method="library_prior")
             weight += prior.log_prob(library) - posterior.library.log_prob(library)
@@ -166,7 +172,7 @@ def prior_predictive(
     """
     z_key, library_key, count_key = jax.random.split(key, 3)
     n_cells = len(jax.tree.leaves(cells)[0])
-    z = vae.apply(variables, method="z_prior").sample(z_key, (n_cells,))
+    z = vae.apply(variables, z_key, n_cells, method="sample_prior")
     if vae.config.library_from_counts:
         library = (
             vae.apply(variables, cells, method="library_prior")

@@ -32,12 +32,22 @@ def default_epochs(n_cells: int, density: float) -> int:
     return math.ceil(min(before_overfitting, 2800 / math.sqrt(n_cells)))
 
 
+def query_epochs(steps_per_epoch: int, n_batches: int) -> int:
+    """A query's weights belong to its batches, so the steps follow those and not its cells."""
+    return math.ceil(300 * math.sqrt(n_batches) / steps_per_epoch)
+
+
+def default_covariate_rank(n_levels: int) -> int | None:
+    """Past 64 batches and categories, a row of genes for each would outweigh the networks."""
+    return 32 if n_levels > 64 else None
+
+
 def default_optimizer(n_steps: int, n_cells: int, n_genes: int) -> optax.GradientTransformation:
     """AdamW, with a rate that rises for a tenth of `n_steps` and then falls to zero."""
-    return _adamw(**optimizer_settings(n_steps, n_cells, n_genes))
+    return _adamw(**_settings(n_steps, n_cells, n_genes))
 
 
-def optimizer_settings(n_steps: int, n_cells: int, n_genes: int) -> dict[str, Any]:
+def _settings(n_steps: int, n_cells: int, n_genes: int) -> dict[str, Any]:
     """Weights grow with the genes and evidence with the cells, so decay follows their ratio."""
     decay = min(2, 0.6 * math.sqrt(n_genes / n_cells))
     return {"n_steps": np.float32(n_steps), "decay": np.float32(decay)}
@@ -65,3 +75,12 @@ def _adamw(n_steps: Any, decay: Any) -> optax.GradientTransformation:
 
 # The same optimiser with its settings in its state, so that one compiled program serves any run.
 SHARED_OPTIMIZER = optax.inject_hyperparams(_adamw)(n_steps=1.0, decay=0.0)
+
+
+def with_settings(state: Any, n_steps: int, n_cells: int, n_genes: int) -> Any:
+    """A state of `SHARED_OPTIMIZER`, set to act as `default_optimizer` with these arguments."""
+    settings = {
+        name: value.astype(state.hyperparams[name].dtype)
+        for name, value in _settings(n_steps, n_cells, n_genes).items()
+    }
+    return state._replace(hyperparams=jax.device_put(settings))

@@ -1,10 +1,14 @@
 """What the model takes from its training data before the first step."""
 
+from collections.abc import Callable, Iterable
+from typing import Any
+
 import numpy as np
 from scipy import sparse
 
-from jaxscvi.core.cells import Cells, check_shapes
+from jaxscvi.core.cells import Cells, check_shapes, level_codes
 from jaxscvi.core.config import Config
+from jaxscvi.core.labels import label_statistics
 
 # Keeps the library's prior proper when every cell of a batch has the same total.
 _LEAST_LIBRARY_VARIANCE = 0.01
@@ -22,7 +26,7 @@ def indicator(
     return sparse.csr_array((values, (codes, np.arange(len(codes)))), shape=(n_codes, len(codes)))
 
 
-def summarise(config: Config, cells: Cells) -> dict[str, np.ndarray]:
+def summarise(config: Config, cells: Cells) -> dict[str, Any]:
     """Compute the library's prior, the encoder's input scaling and the decoder's starting point.
 
     This runs on the host, not under `jit`. Cells with no counts are ignored.
@@ -38,48 +42,67 @@ def summarise(config: Config, cells: Cells) -> dict[str, np.ndarray]:
     -------
     The arrays that `init_variables` stores in ``variables["statistics"]``.
     """
-    counts, codes = _checked(config, cells)
-    totals = counts.sum(axis=1, dtype=np.float64)
-    kept = totals > 0
-    members = [
-        indicator(column, n_codes, kept.astype(np.float32))
-        for column, n_codes in zip(codes, (config.n_batches, *config.n_categories), strict=True)
-    ]
-    in_batch, sizes = members[0], members[0].sum(axis=1)
-
-    log_totals = np.log(np.where(kept, totals, 1))
-    mean = np.where(
-        sizes > 0, in_batch @ log_totals / np.maximum(sizes, 1), log_totals[kept].mean()
+    check_shapes(config, cells, cells.counts.shape[0])
+    counts = sparse.csr_array(
+        cells.counts if sparse.issparse(cells.counts) else np.asarray(cells.counts)
     )
-    variance = in_batch @ (log_totals - mean[codes[0]]) ** 2 / np.maximum(sizes, 1)
-    variance = np.where(sizes > 1, variance, log_totals[kept].var())
+    if not np.isfinite(counts.data).all() or (counts.data < 0).any() or not counts.data.any():
+        raise ValueError("Cells.counts must be finite, not negative, and not all zero.")
+    totals = counts.sum(axis=1, dtype=np.float64)
+    return summarise_blocks(config, cells, totals, [(slice(None), counts)])
 
-    depth = totals if config.library_from_counts else np.ones(len(totals))
+
+def summarise_blocks(
+    config: Config,
+    cells: Cells,
+    totals: np.ndarray,
+    blocks: Iterable[tuple[slice, sparse.csr_array]],
+    add_up: Callable[[np.ndarray], np.ndarray] = np.asarray,
+) -> dict[str, Any]:
+    """`summarise`, for counts that come in `blocks`: each a slice of the cells, and their counts.
+
+    If this process sees only some of the blocks, `add_up` must sum an array over all processes.
+    """
+    codes, kept = _codes(config, cells, len(totals)), totals > 0
+    depth = totals.astype(float) if config.library_from_counts else np.ones(len(totals))
     if config.library == "size_factor":
         depth = np.asarray(cells.size_factor, np.float64)
-    depth_unit = totals[kept].sum() / depth[kept].sum()
+    depth_unit = totals[kept].sum(dtype=float) / depth[kept].sum()
     depth = np.maximum(depth * depth_unit, 1)
     typical_depth = np.median(depth[kept])
 
-    scaling = np.repeat((typical_depth / depth).astype(np.float32), np.diff(counts.indptr))
-    features = sparse.csr_array(
-        (np.log1p(counts.data * scaling), counts.indices, counts.indptr), counts.shape
-    )
-    feature_mean = features.sum(axis=0) / kept.sum()
-    feature_variance = np.maximum(features.power(2).sum(axis=0) / kept.sum() - feature_mean**2, 0)
-    trust, gains = _trust_and_gains(
-        sparse.vstack(members, format="csr"), features, feature_mean, feature_variance
-    )
+    def members(place: slice) -> sparse.csr_array:
+        weights = kept[place].astype(np.float32)
+        each = [indicator(c[place], n, weights) for c, n in zip(codes, config.levels, strict=True)]
+        return sparse.vstack(each, format="csr")
+
+    n_batches, n_genes = config.n_batches, config.n_genes
+    by_batch, by_level = np.zeros((n_batches, n_genes)), np.zeros((sum(config.levels), n_genes))
+    squares = np.zeros(n_genes)
+    for place, counts in blocks:
+        scaling = (typical_depth / depth[place]).astype(np.float32)
+        logged = np.log1p(counts.data * np.repeat(scaling, np.diff(counts.indptr)))
+        features = sparse.csr_array((logged, counts.indices, counts.indptr), counts.shape)
+        in_level = members(place)
+        by_batch += (in_level[:n_batches] @ counts).toarray()
+        by_level += (in_level @ features).toarray()
+        squares += np.bincount(counts.indices, logged**2, n_genes)
+    by_batch, by_level, squares = map(add_up, (by_batch, by_level, squares))
+
+    feature_mean = by_level[:n_batches].sum(axis=0) / kept.sum()
+    feature_variance = np.maximum(squares / kept.sum() - feature_mean**2, 0)
+    sizes = members(slice(None)).sum(axis=1, dtype=np.float64)
+    trust, gains = _trust_and_gains(sizes, by_level, feature_mean, feature_variance)
 
     # A pseudo-count per gene, spread as in all cells, keeps every share positive.
-    by_batch, weight = (in_batch @ counts).toarray(), trust[: config.n_batches, None]
-    overall = (by_batch.sum(0) + 1) / (by_batch.sum() + config.n_genes)
-    shares = (by_batch + config.n_genes * overall) / ((in_batch @ depth)[:, None] + config.n_genes)
+    overall = (by_batch.sum(0) + 1) / (by_batch.sum() + n_genes)
+    batch_depth = np.bincount(codes[0], depth * kept, n_batches)[:, None]
+    shares, weight = (
+        (by_batch + n_genes * overall) / (batch_depth + n_genes),
+        trust[:n_batches, None],
+    )
 
-    statistics = {
-        "batch_shares": sizes / sizes.sum(),
-        "library_mean": mean,
-        "library_variance": np.maximum(variance, _LEAST_LIBRARY_VARIANCE),
+    arrays = library_statistics(codes[0], n_batches, totals) | {
         "depth_unit": depth_unit,
         "typical_depth": typical_depth,
         "feature_mean": feature_mean,
@@ -87,39 +110,48 @@ def summarise(config: Config, cells: Cells) -> dict[str, np.ndarray]:
         "log_shares": np.log(weight * shares + (1 - weight) * overall),
         "covariate_gains": np.concatenate([gains, np.ones(config.n_continuous)]),
     }
-    return {name: np.asarray(value, np.float32) for name, value in statistics.items()}
+    statistics: dict[str, Any] = {k: np.asarray(v, np.float32) for k, v in arrays.items()}
+    if config.n_labels:
+        if cells.label is None:
+            raise ValueError("This Config has labels, so it needs Cells.label.")
+        statistics["labels"] = label_statistics(config.n_labels, np.asarray(cells.label))
+    return statistics
 
 
-def _checked(config: Config, cells: Cells) -> tuple[sparse.csr_array, list[np.ndarray]]:
-    """The counts, and the codes of the batch and of each categorical covariate."""
-    n_cells = cells.counts.shape[0]
-    check_shapes(config, cells, n_cells)
-    counts = sparse.csr_array(
-        cells.counts if sparse.issparse(cells.counts) else np.asarray(cells.counts)
-    )
-    if not np.isfinite(counts.data).all() or (counts.data < 0).any() or not counts.data.any():
-        raise ValueError("Cells.counts must be finite, not negative, and not all zero.")
-    codes = [np.zeros(n_cells, int) if cells.batch is None else np.asarray(cells.batch)]
-    codes += list(np.asarray(cells.categorical).T) if config.n_categories else []
-    for column, n_codes in zip(codes, (config.n_batches, *config.n_categories), strict=True):
+def library_statistics(batch: np.ndarray, n_batches: int, totals: np.ndarray) -> dict[str, Any]:
+    """Each batch's share of the cells, and the mean and variance of its log totals."""
+    batch, log_totals = batch[totals > 0], np.log(totals[totals > 0], dtype=float)
+    sizes = np.bincount(batch, minlength=n_batches)
+    mean = np.bincount(batch, log_totals, n_batches) / np.maximum(sizes, 1)
+    variance = np.bincount(batch, (log_totals - mean[batch]) ** 2, n_batches) / np.maximum(sizes, 1)
+    variance = np.where(sizes > 1, variance, log_totals.var())
+    return {
+        "batch_shares": sizes / sizes.sum(),
+        "library_mean": np.where(sizes > 0, mean, log_totals.mean()),
+        "library_variance": np.maximum(variance, _LEAST_LIBRARY_VARIANCE),
+    }
+
+
+def _codes(config: Config, cells: Cells, n_cells: int) -> list[np.ndarray]:
+    codes = [np.asarray(column) for column in level_codes(config, cells, n_cells)]
+    for column, n_codes in zip(codes, config.levels, strict=True):
         if column.min() < 0 or column.max() >= n_codes:
             raise ValueError(
                 f"The Config has {n_codes} batches or levels, but the codes in Cells run from "
                 f"{column.min()} to {column.max()}."
             )
-    return counts, codes
+    return codes
 
 
 def _trust_and_gains(
-    members: sparse.csr_array, features: sparse.csr_array, mean: np.ndarray, variance: np.ndarray
+    sizes: np.ndarray, sums: np.ndarray, mean: np.ndarray, variance: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """How far to believe each batch's or category's mean, and how fast to learn more: 0 to 1.
 
     A large one is believed. A small one is, as far as it departs from the mean of all cells by
     more than chance would give (the factor of James and Stein), and it learns slowly either way.
     """
-    sizes = members.sum(axis=1, dtype=np.float64)
-    departure = (members @ features).toarray() / np.maximum(sizes, 1)[:, None] - mean
+    departure = sums / np.maximum(sizes, 1)[:, None] - mean
     over_chance = sizes * (departure**2).sum(axis=1) / (variance.sum() + 1e-12)
     large = sizes**2 / (sizes**2 + _SMALL_BATCH**2)
     trust = np.maximum(large, (1 - 1 / np.maximum(over_chance, 1)) ** 2)

@@ -64,19 +64,19 @@ def init(
     penalties
         Extra terms in the loss, such as `MMD`.
     """
-    variables, optimizer_state = _initial_arrays(variables, optimizer)
+    variables, optimizer_state = _initial_arrays(vae, variables, optimizer)
     key, step, warmup = jax.device_put((key, np.int32(0), kl_warmup_steps + np.int32(0)))
     return TrainState(
         variables, optimizer_state, key, step, warmup, vae, optimizer, tuple(penalties)
     )
 
 
-@partial(jax.jit, static_argnames="optimizer")
-def _initial_arrays(variables: Variables, optimizer: optax.GradientTransformation) -> Any:
+@partial(jax.jit, static_argnames=("vae", "optimizer"))
+def _initial_arrays(vae: VAE, variables: Variables, optimizer: optax.GradientTransformation) -> Any:
     # A leaf that is weakly typed, or narrower than JAX's default float, would change its type in
     # the first step, which then compiles twice.
     variables = jax.tree.map(lambda leaf: leaf.astype(jnp.zeros(()).dtype), variables)
-    optimizer_state = optimizer.init(variables["params"])
+    optimizer_state = optimizer.init(vae.trainable(variables["params"]))
     return variables, jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), optimizer_state)
 
 
@@ -98,7 +98,8 @@ def train_step(state: TrainState, cells: Cells) -> tuple[TrainState, StepInfo]:
     key, sample_key, dropout_key = jax.random.split(state.key, 3)
     kl_weight = jnp.minimum((state.step + 1) / jnp.maximum(state.kl_warmup_steps, 1), 1)
 
-    def objective(params: Any) -> tuple[Array, tuple[ElboTerms, Variables]]:
+    def objective(trainable: Any) -> tuple[Array, tuple[ElboTerms, Variables]]:
+        params = {**state.variables["params"], **trainable}
         terms, updated = state.vae.apply(
             {**state.variables, "params": params},
             sample_key,
@@ -108,12 +109,12 @@ def train_step(state: TrainState, cells: Cells) -> tuple[TrainState, StepInfo]:
             mutable=["batch_stats"],
         )
         loss = jnp.mean(kl_weight * terms.kl_z + terms.kl_library - terms.reconstruction)
-        return loss + sum(penalty(params, terms, cells) for penalty in state.penalties), (
-            terms,
-            updated,
-        )
+        loss += jnp.mean(terms.classification)
+        loss += sum(penalty(params, terms, cells) for penalty in state.penalties)
+        return loss, (terms, updated)
 
-    params = state.variables["params"]
+    # The optimiser never sees a frozen weight, so not even its weight decay can move one.
+    params = state.vae.trainable(state.variables["params"])
     (loss, (terms, updated)), grads = jax.value_and_grad(objective, has_aux=True)(params)
     updates, optimizer_state = optax.with_extra_args_support(state.optimizer).update(
         grads,
@@ -123,7 +124,8 @@ def train_step(state: TrainState, cells: Cells) -> tuple[TrainState, StepInfo]:
         grad=grads,
         value_fn=lambda p: objective(p)[0],
     )
-    variables = {**state.variables, **updated, "params": optax.apply_updates(params, updates)}
+    params = {**state.variables["params"], **optax.apply_updates(params, updates)}
+    variables = {**state.variables, **updated, "params": params}
     info = StepInfo(
         loss, *map(jnp.mean, (terms.elbo, terms.reconstruction, terms.kl_z, terms.kl_library))
     )

@@ -11,8 +11,10 @@ from jax import Array
 
 from jaxscvi.core.cells import Cells, covariate_matrix
 from jaxscvi.core.config import Config
-from jaxscvi.core.networks import Decoder, Encoder, GeneOffsets, StandardNormal
+from jaxscvi.core.labels import LabelPrior
+from jaxscvi.core.networks import Decoder, Encoder, GeneOffsets, ScviToolsEncoder, StandardNormal
 from jaxscvi.core.noise import dropout
+from jaxscvi.core.query import QueryWeights
 from jaxscvi.distributions import ZINB, NegativeBinomial
 
 Variables = dict[str, Any]
@@ -60,13 +62,17 @@ class Decoded(NamedTuple):
 
 
 class ElboTerms(NamedTuple):
-    """The parts of the ELBO, each of shape (cells,), and the posterior and `z` behind them."""
+    """The parts of the ELBO, each of shape (cells,), and the posterior and `z` behind them.
+
+    `classification` is no part of it: it is what scANVI adds to the loss for labelled cells.
+    """
 
     reconstruction: Array
     kl_z: Array
     kl_library: Array
     posterior: Posterior
     z: Array
+    classification: Array | float = 0.0
 
     @property
     def elbo(self) -> Array:
@@ -100,15 +106,29 @@ class VAE(nn.Module):
     def setup(self) -> None:
         """Make the parts that were not given."""
         config = self.config
-        self.encoder_net = self.encoder or Encoder(config, name="encoder")
+        default_encoder = ScviToolsEncoder if config.scvi_tools_encoder else Encoder
+        self.encoder_net = self.encoder or default_encoder(config, name="encoder")
         self.decoder_net = self.decoder or Decoder(config, name="decoder")
-        self.prior_net = self.prior or StandardNormal(config.n_latent, name="prior")
+        if config.n_labels:
+            self.prior_net: Any = LabelPrior(config, name="labels")
+        else:
+            self.prior_net = self.prior or StandardNormal(config.n_latent, name="prior")
+        self.queries = [
+            QueryWeights(config, i, name=f"query_{i}") for i in range(len(config.earlier_levels))
+        ]
         self.rho_offsets, self.gate_offsets, self.log_theta = (
             GeneOffsets(config) for _ in range(3)
         )
 
+    @nn.nowrap
+    def trainable(self, params: dict[str, Any]) -> dict[str, Any]:
+        """The part of `params` that training may change: all, or the last query's weights."""
+        name = f"query_{len(self.config.earlier_levels) - 1}"
+        return {name: params[name]} if self.config.earlier_levels else params
+
     def __call__(self, key: Array, cells: Cells, train: bool = False) -> ElboTerms:
         """The ELBO's terms, from one reparameterised sample."""
+        train = train and not self.queries  # A reference keeps its batch statistics too.
         posterior = self.encode(cells, train)
         z, library = posterior.sample(key)
         counts = self.count_distribution(self.decode(z, cells, train), library)
@@ -116,24 +136,25 @@ class VAE(nn.Module):
         # A sum over genes, as a product: XLA would repeat a plain sum inside the mean over cells.
         reconstruction = jnp.matmul(by_gene, jnp.ones(self.config.n_genes), precision="highest")
 
-        prior = self.z_prior()
-        try:
-            kl_z = dist.kl_divergence(posterior.z, prior)
-        except NotImplementedError:  # A prior with no closed form gets a one-sample estimate.
-            kl_z = posterior.z.log_prob(z) - prior.log_prob(z)
+        if self.config.n_labels:
+            bound, classification = self.prior_net.bound(
+                jax.random.fold_in(key, 1), z, cells.label, train
+            )
+            kl_z = -posterior.z.entropy() - bound
+        else:
+            kl_z, classification = _kl(posterior.z, self.z_prior(), z), 0.0
         kl_library = jnp.zeros_like(kl_z)
         if self.config.library == "latent":
             kl_library = dist.kl_divergence(
                 posterior.library.base_dist, self.library_prior(cells).base_dist
             )
-        return ElboTerms(reconstruction, kl_z, kl_library, posterior, z)
+        return ElboTerms(reconstruction, kl_z, kl_library, posterior, z, classification)
 
     def encode(self, cells: Cells, train: bool = False) -> Posterior:
         """The posterior of `z` and of the library."""
         config, depth = self.config, self.depth(cells)
-        covariates = covariate_matrix(config, cells, len(cells.counts))
-        features = jnp.log(1 + cells.counts * (self._statistic("typical_depth") / depth)[:, None])
-        features = (features - self._statistic("feature_mean")) * self._statistic("feature_scale")
+        covariates = self._covariates(cells, len(cells.counts))
+        features = self._features(cells, depth)
         if train and config.input_dropout_rate:
             features = dropout(self.make_rng("dropout"), features, config.input_dropout_rate)
         covariates *= self._statistic("covariate_gains")
@@ -142,7 +163,9 @@ class VAE(nn.Module):
             raise ValueError(f"The encoder must give n_latent + 1 columns, not shape {mean.shape}.")
 
         library_loc, library_scale = jnp.log(depth), jnp.zeros_like(depth)
-        if config.library == "latent":
+        if config.library == "latent" and config.scvi_tools_encoder:
+            library_loc, library_scale = mean[:, -1], jnp.exp(log_variance[:, -1] / 2)
+        elif config.library == "latent":
             # The total count all but fixes the library, so the encoder only corrects it.
             library_loc += 0.1 * mean[:, -1]
             library_scale = jnp.sqrt(1 / depth + 1e-3) * jnp.exp(0.1 * log_variance[:, -1])
@@ -153,28 +176,34 @@ class VAE(nn.Module):
     def decode(self, z: Array, cells: Cells, train: bool = False) -> Decoded:
         """The likelihood's parameters at `z`, under the covariates of `cells`."""
         config = self.config
-        covariates = covariate_matrix(config, cells, len(z))
-        gains = self._statistic("covariate_gains")
+        covariates, gains = self._covariates(cells, len(z)), self._statistic("covariate_gains")
+
+        def with_queries(values: Array, name: str) -> Array:
+            return sum((query.effect(name, cells, len(z)) for query in self.queries), values)
+
         logits, gate_logits = self.decoder_net(z, covariates * gains, train)
         logits += self.rho_offsets(covariates, gains, self._statistic("log_shares"))
+        logits = with_queries(logits, "rho")
         rho = jax.nn.softmax(logits) if config.library_from_counts else jnp.exp(logits)
         if config.gene_likelihood == "zinb":
             gate_logits += self.gate_offsets(covariates, gains, INITIAL_GATE_LOGIT)
+            gate_logits = with_queries(gate_logits, "gate")
         else:
             gate_logits = jnp.array(-jnp.inf)
         if config.gene_likelihood == "poisson":
             return Decoded(rho, jnp.array(jnp.inf), gate_logits)
-        batches = (
-            covariates[:, : config.n_batches]
-            if config.dispersion == "gene-batch"
-            else jnp.ones((1, 1))
-        )
-        return Decoded(rho, jnp.exp(self.log_theta(batches, gains, INITIAL_LOG_THETA)), gate_logits)
+        if config.dispersion == "gene":
+            log_theta = self.log_theta(jnp.ones((1, 1)), gains, INITIAL_LOG_THETA)
+        else:
+            batches = covariates[:, : config.reference_levels[0]]
+            log_theta = with_queries(self.log_theta(batches, gains, INITIAL_LOG_THETA), "theta")
+        return Decoded(rho, jnp.exp(log_theta), gate_logits)
 
     @nn.nowrap
     def count_distribution(self, decoded: Decoded, library: Array) -> dist.Distribution:
         """`p(x | z, l)`, with batch shape (cells, genes). It scores fractional counts too."""
-        mu = library[:, None] * decoded.rho
+        # For a cell far from any seen in training, rho can underflow where there is a count.
+        mu = library[:, None] * decoded.rho + 1e-20
         if self.likelihood is not None:
             return self.likelihood(mu, decoded.theta, decoded.gate_logits)
         match self.config.gene_likelihood:
@@ -187,6 +216,22 @@ class VAE(nn.Module):
     def z_prior(self) -> dist.Distribution:
         """`p(z)`, with event shape (n_latent,)."""
         return self.prior_net()
+
+    def log_prior(self, key: Array, z: Array) -> Array:
+        """`log p(z)`, of shape (cells,). For scANVI, the logarithm of an unbiased estimate."""
+        if self.config.n_labels:
+            return self.prior_net.log_prob(key, z)
+        return self.z_prior().log_prob(z)
+
+    def sample_prior(self, key: Array, n_cells: int) -> Array:
+        """Draw `z`, of shape (cells, n_latent)."""
+        if self.config.n_labels:
+            return self.prior_net.sample(key, n_cells)
+        return self.z_prior().sample(key, (n_cells,))
+
+    def classify(self, z: Array) -> Array:
+        """`log q(y | z)` of scANVI, of shape (cells, labels)."""
+        return self.prior_net.classify(z)
 
     def library_prior(self, cells: Cells) -> dist.LogNormal:
         """`p(l | batch)`, from the log total counts of each cell's batch."""
@@ -205,5 +250,33 @@ class VAE(nn.Module):
             return jnp.maximum(cells.size_factor * self._statistic("depth_unit"), 1)
         return jnp.full(len(jax.tree.leaves(cells)[0]), self._statistic("depth_unit"))
 
+    def _features(self, cells: Cells, depth: Array) -> Array:
+        if self.config.scvi_tools_encoder:
+            features = cells.counts.astype(depth.dtype)
+            features = jnp.log1p(features) if self.config.log_variational else features
+        else:
+            features = jnp.log(
+                1 + cells.counts * (self._statistic("typical_depth") / depth)[:, None]
+            )
+            features -= self._statistic("feature_mean")
+            features *= self._statistic("feature_scale")
+        for query in self.queries:
+            features = query.adapt(features, cells)
+        return features
+
+    def _covariates(self, cells: Cells, n_cells: int) -> Array:
+        covariates = covariate_matrix(self.config, cells, n_cells)
+        for query in self.queries:
+            borrowed = query.borrowed_levels(cells, n_cells)
+            covariates = covariates.at[:, : borrowed.shape[1]].add(borrowed)
+        return covariates
+
     def _statistic(self, name: str) -> Array:
         return jnp.asarray(self.get_variable("statistics", name))
+
+
+def _kl(posterior: dist.Distribution, prior: dist.Distribution, z: Array) -> Array:
+    try:
+        return dist.kl_divergence(posterior, prior)
+    except NotImplementedError:  # A prior with no closed form gets a one-sample estimate.
+        return posterior.log_prob(z) - prior.log_prob(z)

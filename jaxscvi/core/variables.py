@@ -39,11 +39,24 @@ def init_variables(vae: VAE, key: Array, statistics: dict[str, Any]) -> Variable
     return vae.apply({"statistics": statistics}, key, cell, rngs={"params": key}, mutable=True)[1]
 
 
+def extend_variables(
+    vae: VAE, key: Any, variables: Variables, statistics: dict[str, Any]
+) -> Variables:
+    """The `variables` of a smaller model, plus fresh ones for the labels or query of `vae`.
+
+    `statistics` add to those of `variables`, or replace them.
+    """
+    statistics = {**variables["statistics"], **statistics}
+    fresh = init_variables(vae, key, statistics)
+    merged = {name: {**fresh[name], **variables.get(name, {})} for name in fresh}
+    return merged | {"statistics": statistics}
+
+
 def check_variables(vae: VAE, variables: Variables) -> None:
     """Raise `ValueError` unless `variables` are finite, with the names and shapes `vae` needs."""
     if "statistics" not in variables or "params" not in variables:
         raise ValueError('Give {**variables, "params": params}, not the parameters alone.')
-    needed = (vae.config.n_batches, vae.config.n_genes)
+    needed = (vae.config.reference_levels[0], vae.config.n_genes)
     if (shape := variables["statistics"]["log_shares"].shape) != needed:
         raise ValueError(
             f"The variables are for (batches, genes) = {shape}, and the model has {needed}."

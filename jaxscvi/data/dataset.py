@@ -1,40 +1,66 @@
-"""Encoded cells on the host, made dense a few rows at a time."""
+"""Encoded cells on the host or on disk, made dense a few rows at a time."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
-from numpy.typing import DTypeLike
 from scipy.sparse import csr_array
 
+from jaxscvi import progress
 from jaxscvi.core import Cells
+from jaxscvi.data.counts import BLOCK_ENTRIES, CellFacts
+from jaxscvi.data.stream import StreamedCounts
 
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
     """Sparse counts of shape (cells, genes), with each cell's covariates and name."""
 
-    counts: csr_array
+    counts: csr_array | StreamedCounts
     covariates: Cells
     names: pd.Index
 
     def __len__(self) -> int:
         return self.counts.shape[0]
 
+    @property
+    def on_disk(self) -> bool:
+        """Whether the counts are streamed."""
+        return isinstance(self.counts, StreamedCounts)
+
     @cached_property
+    def facts(self) -> CellFacts:
+        """Each cell's total, number of genes detected and checksum."""
+        counts = self.counts
+        return counts.facts if isinstance(counts, StreamedCounts) else CellFacts.of(counts)
+
+    @property
     def totals(self) -> np.ndarray:
         """Each cell's total count, of shape (cells,)."""
-        return self.counts.sum(axis=1)
+        return self.facts.total
 
     @cached_property
     def compact_dtype(self) -> np.dtype:
         """The smallest type that holds every count exactly."""
-        values = self.counts.data
-        fits = values.max(initial=0) < 2**16 and np.array_equal(values, np.rint(values))
-        return np.dtype(np.uint16 if fits else np.float32)
+        return np.dtype(np.float32 if self.facts.n_wide.any() else np.uint16)
 
-    def take(self, rows: np.ndarray, dtype: DTypeLike = np.float32) -> Cells:
-        """The cells at `rows`, with dense counts."""
-        counts = self.counts[rows].astype(dtype, copy=False).toarray()
-        return self.covariates.take(rows)._replace(counts=counts)
+    def blocks(
+        self, rows: np.ndarray, task: str | None = None
+    ) -> Iterator[tuple[slice, csr_array]]:
+        """Slices of `rows` with their counts, of bounded size. A `task` gets a progress bar."""
+        filled = np.cumsum(self.facts.n_detected[rows] + 1, dtype=np.int64) // BLOCK_ENTRIES
+        bounds = pairwise([0, *np.flatnonzero(np.diff(filled)) + 1, len(rows)])
+        blocks = ((slice(start, stop), self.counts[rows[start:stop]]) for start, stop in bounds)
+        return blocks if task is None else progress.shown(task, len(rows), blocks)
+
+    def dense(
+        self, rows: np.ndarray, counts: csr_array | None = None, compact: bool = False
+    ) -> Cells:
+        """The cells at `rows`, of any shape. Give their `counts` if they are already read."""
+        counts = self.counts[rows.ravel()] if counts is None else counts
+        dtype = self.compact_dtype if compact else np.float32
+        narrow = csr_array((counts.data.astype(dtype), counts.indices, counts.indptr), counts.shape)
+        return self.covariates.take(rows)._replace(counts=narrow.toarray().reshape(*rows.shape, -1))

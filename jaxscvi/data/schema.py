@@ -1,8 +1,7 @@
-"""What a model knows of its data: where each field lies, the genes, and every label."""
+"""What a model knows of its data: the genes, every label, and how to encode more."""
 
-import json
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -12,52 +11,17 @@ from scipy.sparse import csr_array
 
 from jaxscvi.core import Cells
 from jaxscvi.data.columns import column, label_of, read_labels, read_numbers, refuse_cells
-from jaxscvi.data.counts import read_counts
+from jaxscvi.data.counts import pick_columns, read_counts
 from jaxscvi.data.dataset import Dataset
+from jaxscvi.data.fields import Fields, as_list
+from jaxscvi.data.files import Files, Source
 from jaxscvi.data.select import match_genes
+from jaxscvi.data.stream import StreamedCounts
 from jaxscvi.messages import require_choice, some
 
 MAX_LEVELS = 10_000
-RECORDED: Any = ...  # The default of an argument that `setup_anndata` may have set.
-_UNS_KEY = "jaxscvi_setup"
-
-
-@dataclass
-class Fields:
-    """Where in an AnnData the counts and the covariates are. See `SCVI.setup_anndata`."""
-
-    layer: str | None = None
-    batch_key: str | None = None
-    labels_key: str | None = None
-    size_factor_key: str | None = None
-    categorical_covariate_keys: Sequence[str] = ()
-    continuous_covariate_keys: Sequence[str] = ()
-    check_counts: bool = True
-
-    def __post_init__(self) -> None:
-        self.categorical_covariate_keys = as_list(self.categorical_covariate_keys)
-        self.continuous_covariate_keys = as_list(self.continuous_covariate_keys)
-        self.check_counts = bool(self.check_counts)
-
-    def record_in(self, adata: AnnData) -> None:
-        """Keep these fields in ``adata.uns``, as text that any version of anndata can write."""
-        adata.uns[_UNS_KEY] = json.dumps(asdict(self))
-
-    @classmethod
-    def recorded_in(cls, adata: AnnData, **given: Any) -> Self:
-        """The fields recorded in `adata`, replaced by those of `given` that are not `RECORDED`."""
-        _require_anndata(adata)
-        for name in given:
-            require_choice("argument", name, asdict(cls()))
-        recorded = json.loads(adata.uns.get(_UNS_KEY, "{}"))
-        return cls(
-            **recorded | {name: value for name, value in given.items() if value is not RECORDED}
-        )
-
-
-def as_list(keys: Any) -> list[str]:
-    """None, one key or several, as a list."""
-    return [] if keys is None else [keys] if isinstance(keys, str) else list(keys)
+# The column that tells queries from a reference that had no batch column. Blank is the reference.
+QUERY_KEY = "jaxscvi_batch"
 
 
 @dataclass
@@ -70,17 +34,23 @@ class Schema:
         The labels of the batches and of each categorical covariate, in the order of their codes.
     moments
         The mean and standard deviation of each continuous covariate in the training data.
+    labels
+        scANVI's cell types, in the order of their codes.
+    padded_genes
+        For each batch of a query that lacked some of the genes, those genes. They count as zeros.
     """
 
     fields: Fields
     genes: list[str]
     levels: dict[str, list[str]]
     moments: dict[str, list[float]]
+    labels: list[str] = field(default_factory=list)
+    padded_genes: dict[str, list[str]] = field(default_factory=dict)
 
     @classmethod
-    def learn(cls, adata: AnnData, fields: Fields) -> Self:
+    def learn(cls, adata: Source, fields: Fields) -> Self:
         """Take the genes, labels and scales from the training data."""
-        _require_anndata(adata)
+        _require_cells_and_genes(adata.n_obs, len(adata.var_names))
         for name in (fields.labels_key, fields.batch_key):
             if name is not None:
                 column(adata.obs, name)
@@ -180,20 +150,17 @@ class Schema:
             obs[fields.size_factor_key] = cells.size_factor
         return obs
 
-    def encode(self, adata: AnnData) -> Dataset:
-        """Check `adata` and copy out its counts, in the model's order of genes, and covariates."""
-        _require_anndata(adata)
-        fields, obs = self.fields, adata.obs
-        counts = read_counts(adata, fields.layer, fields.check_counts)
-        if list(adata.var_names) != self.genes:
-            counts = counts[:, match_genes(pd.Index(self.genes), adata.var_names)]
-            counts.sort_indices()
+    def encode(self, adata: Source, shared: bool = False) -> Dataset:
+        """Check `adata`, and take its covariates and its counts in the model's order of genes.
 
-        batch = (
-            np.zeros(len(obs), np.int32)
-            if fields.batch_key is None
-            else self._codes(obs, fields.batch_key)
-        )
+        Counts in memory are copied. If `shared`, all processes divide the checking of files.
+        """
+        fields, obs = self.fields, adata.obs
+        _require_cells_and_genes(adata.n_obs, len(self.genes))
+        if fields.batch_key is None or (fields.batch_key == QUERY_KEY and QUERY_KEY not in obs):
+            batch = np.zeros(len(obs), np.int32)
+        else:
+            batch = self._codes(obs, fields.batch_key)
         categorical = [self._codes(obs, key) for key in fields.categorical_covariate_keys]
         continuous = [
             (read_numbers(obs, key) - self.moments[key][0]) / self.moments[key][1]
@@ -202,8 +169,6 @@ class Schema:
         size_factor = None
         if fields.size_factor_key is not None:
             size_factor = read_numbers(obs, fields.size_factor_key).astype(np.float32)
-            bad = (size_factor < 0) | ((size_factor == 0) & (np.diff(counts.indptr) > 0))
-            refuse_cells(obs, fields.size_factor_key, bad, "not positive")
         covariates = Cells(
             counts=None,
             batch=batch,
@@ -211,24 +176,35 @@ class Schema:
             continuous=np.stack(continuous, 1).astype(np.float32) if continuous else None,
             size_factor=size_factor,
         )
-        return Dataset(counts, covariates, adata.obs_names.copy())
+        data = Dataset(self._counts(adata, batch, shared), covariates, adata.obs_names.copy())
+        if fields.size_factor_key is not None and size_factor is not None:
+            bad = (size_factor < 0) | ((size_factor == 0) & (data.totals > 0))
+            refuse_cells(obs, fields.size_factor_key, bad, "not positive")
+        return data
+
+    def _counts(self, adata: Source, batch: np.ndarray, shared: bool) -> Any:
+        layer, check_counts = self.fields.layer, self.fields.check_counts
+        padded = [set(self.padded_genes.get(self.batches[code], ())) for code in np.unique(batch)]
+        optional = list(set.intersection(*padded))
+        match = partial(match_genes, pd.Index(self.genes), optional=optional)
+        if isinstance(adata, AnnData) and not (adata.isbacked and layer is None):
+            columns = match(adata.var_names)
+            return pick_columns(read_counts(adata, layer, check_counts), columns)
+        files = adata if isinstance(adata, Files) else Files.behind(adata)
+        return StreamedCounts(files, layer, check_counts, match, shared).or_in_memory()
 
     def _codes(self, obs: pd.DataFrame, key: str) -> np.ndarray:
-        labels = read_labels(obs, key)
+        labels = read_labels(obs, key, allow_missing=key == QUERY_KEY)
         codes = pd.Index(self.levels[key]).get_indexer(labels.categories)
         if (codes < 0).any():
             raise ValueError(
                 f"adata.obs[{key!r}] holds {some(labels.categories[codes < 0])}, which the model "
-                f"has not seen; it knows {some(self.levels[key])}. New batches need "
-                "load_query_data, which jaxscvi does not have yet: train a model on the old and "
-                "the new cells together."
+                f"has not seen; it knows {some(self.levels[key])}. To map new batches onto it, "
+                "use load_query_data(adata, model), then train()."
             )
-        return codes[labels.codes].astype(np.int32)
+        return np.append(codes, 0)[labels.codes].astype(np.int32)
 
 
-def _require_anndata(adata: Any) -> None:
-    if not isinstance(adata, AnnData):
-        raise TypeError(
-            f"Expected an AnnData, not {type(adata).__name__}. Read a file with anndata.read_h5ad, "
-            "or wrap a matrix of cells by genes in anndata.AnnData."
-        )
+def _require_cells_and_genes(n_cells: int, n_genes: int) -> None:
+    if not (n_cells and n_genes):
+        raise ValueError(f"The data are empty: they have {n_cells} cells and {n_genes} genes.")

@@ -67,9 +67,12 @@ def gene_positions(gene_list: str | Sequence[str] | None, genes: pd.Index) -> np
     return _positions_by_name(wanted, genes, "gene", "var_names_make_unique")
 
 
-def match_genes(wanted: pd.Index, present: pd.Index) -> np.ndarray:
-    """The column of new data that holds each of the model's genes."""
-    absent = wanted[~wanted.isin(present)]
+def match_genes(wanted: pd.Index, present: pd.Index, optional: Sequence[str] = ()) -> np.ndarray:
+    """The column of new data that holds each of the model's genes; -1 for an `optional` one."""
+    if wanted.equals(present):
+        return np.arange(len(wanted))
+    found = wanted.isin(present)
+    absent = wanted[~found & ~wanted.isin(optional)]
     if len(absent):
         raise ValueError(
             f"The data lack {len(absent):,} of the model's {len(wanted):,} genes: {some(absent)}. "
@@ -82,7 +85,11 @@ def match_genes(wanted: pd.Index, present: pd.Index) -> np.ndarray:
             f"{some(wanted[wanted.duplicated()].unique())}. Give the genes in the model's order, "
             "or call adata.var_names_make_unique() and train again."
         )
-    return _positions_by_name(list(wanted), present, "gene", "var_names_make_unique")
+    columns = np.full(len(wanted), -1)
+    columns[found] = _positions_by_name(
+        list(wanted[found]), present, "gene", "var_names_make_unique"
+    )
+    return columns
 
 
 def _positions_by_name(wanted: list[Any], names: pd.Index, what: str, remedy: str) -> np.ndarray:

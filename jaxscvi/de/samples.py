@@ -58,7 +58,7 @@ def _rows(
     keys, merged = np.unique(
         np.stack([second, units.sample, units.batch])[:, chosen], axis=1, return_inverse=True
     )
-    sums = Sums(*(indicator(merged.ravel(), keys.shape[1]) @ part[chosen] for part in sums))
+    sums = sums.take(chosen).sum_by(merged.ravel(), keys.shape[1])
     (side, sample), row = np.unique(keys[:2], axis=1, return_inverse=True)
     row, batch = row.ravel(), np.unique(keys[2], return_inverse=True)[1]
 
@@ -70,19 +70,14 @@ def _rows(
     # Where no batch holds two samples, batch effects are part of the spread between samples.
     if np.unique(keys[1:], axis=1).shape[1] == len(block_of_batch):
         block = np.zeros_like(block)
-    sums = _without_batch_effects(Sums(*(part[kept] for part in sums)), row[kept], batch[kept])
-    return (
-        Sums(*(indicator(row[kept], len(sample)) @ part for part in sums)),
-        side == 0,
-        sample,
-        block,
-    )
+    sums = _without_batch_effects(sums.take(kept), row[kept], batch[kept])
+    return sums.sum_by(row[kept], len(sample)), side == 0, sample, block
 
 
 def by_sample(comparison: Comparison, units: Units, sums: Sums) -> tuple[Side, Side, Replicates]:
     """Weigh samples by the least-squares contrast of the groups, given batches and pairing."""
     rows, is_first, sample, block = _rows(comparison, units, sums)
-    first, second = (Sums(*(part[side] for part in rows)) for side in (is_first, ~is_first))
+    first, second = rows.take(is_first), rows.take(~is_first)
     samples = sample[is_first], sample[~is_first]
     n_pairs, fewest = len(np.intersect1d(*samples)), min(map(len, samples))
     nuisance = [block[:, None] == np.unique(block)]

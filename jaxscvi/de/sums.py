@@ -1,6 +1,6 @@
 """One pass over the cells, which leaves all that any comparison of their groups needs."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -31,6 +31,14 @@ class Sums(NamedTuple):
         members = sparse.csr_array(chosen & (labels == wanted[:, None]), dtype=float)
         return Sums(*(members @ sums for sums in self))
 
+    def take(self, chosen: np.ndarray) -> "Sums":
+        """The `chosen` units."""
+        return Sums(*(sums[chosen] for sums in self))
+
+    def sum_by(self, codes: np.ndarray, n_codes: int) -> "Sums":
+        """The units added up by their `codes`."""
+        return Sums(*(indicator(codes, n_codes) @ sums for sums in self))
+
     @property
     def mean(self) -> np.ndarray:
         """The weighted mean of `y`."""
@@ -54,25 +62,19 @@ def sum_units(job: Job, units: np.ndarray) -> Sums:
     # Between equal weights, which suit abundant genes, and weights by depth, which suit rare ones.
     w = depth / (depth + np.median(depth))
 
-    def total(weights: np.ndarray | float, values: sparse.csr_array | None = None) -> np.ndarray:
-        members = indicator(units, n_units, weights)
-        return members.sum(axis=1)[:, None] if values is None else (members @ values).toarray()
+    wy, wwy, wwyy, model_mean, model_square = np.zeros((5, n_units, n_genes))
 
-    model_mean, model_square = np.zeros((2, n_units, n_genes))
-    for place, (mean, square) in job.chunks(core.count_moments):
+    def add(total: np.ndarray, place: slice, weights: np.ndarray, values: Any) -> None:
         present, local = np.unique(units[place], return_inverse=True)
-        model_mean[present] += indicator(local, len(present), (w / depth)[place]) @ mean
-        model_square[present] += indicator(local, len(present), (w / depth**2)[place]) @ square
+        total[present] += indicator(local, len(present), weights) @ values
 
-    x = job.data.counts[job.rows]
-    return Sums(
-        n=total(1.0),
-        w=total(w),
-        ww=total(w**2),
-        ww_per_depth=total(w**2 / depth),
-        wy=total(w / depth, x),
-        wwy=total(w**2 / depth, x),
-        wwyy=total((w / depth) ** 2, x.power(2)),
-        model_mean=model_mean,
-        model_square=model_square,
-    )
+    for place, (mean, square) in job.chunks(core.count_moments):
+        add(model_mean, place, w[place] / depth[place], mean)
+        add(model_square, place, w[place] / depth[place] ** 2, square)
+    for place, x in job.data.blocks(job.rows, "Summing counts"):
+        add(wy, place, w[place] / depth[place], x)
+        add(wwy, place, w[place] ** 2 / depth[place], x)
+        add(wwyy, place, (w[place] / depth[place]) ** 2, x.power(2))
+    by_cell = (np.ones_like(w), w, w**2, w**2 / depth)
+    weights = (np.bincount(units, values)[:, None] for values in by_cell)
+    return Sums._make([*weights, wy, wwy, wwyy, model_mean, model_square])

@@ -194,13 +194,15 @@ def _vanilla(
 
 
 def _raw_columns(job: Job, groups: np.ndarray, comparisons: list[Comparison]) -> Iterator[Columns]:
-    counts, codes = job.data.counts[job.rows], np.arange(groups.max() + 1)
-    sums = {
-        "raw_mean": indicator(groups, len(codes)) @ counts,
-        "non_zeros_proportion": indicator(groups, len(codes)) @ counts.sign(),
-        "raw_normalized_mean": indicator(groups, len(codes), 1e4 / job.data.totals[job.rows])
-        @ counts,
-    }
+    codes = np.arange(groups.max() + 1)
+    names = ("raw_mean", "non_zeros_proportion", "raw_normalized_mean")
+    sums = {name: np.zeros((len(codes), job.vae.config.n_genes)) for name in names}
+    for place, counts in job.data.blocks(job.rows, "Raw means"):
+        members = indicator(groups[place], len(codes))
+        sums["raw_mean"] += members @ counts
+        sums["non_zeros_proportion"] += members @ counts.sign()
+        per_10k = 1e4 / job.data.totals[job.rows[place]]
+        sums["raw_normalized_mean"] += indicator(groups[place], len(codes), per_10k) @ counts
     sizes = np.bincount(groups)
     for comparison in comparisons:
         yield {
@@ -208,37 +210,3 @@ def _raw_columns(job: Job, groups: np.ndarray, comparisons: list[Comparison]) ->
             for name, by_group in sums.items()
             for number, side in enumerate(comparison.sides(codes), start=1)
         }
-
-
-def for_scanpy(frame: pd.DataFrame, groupby: str | None, layer: str | None) -> dict[str, Any]:
-    """A "change" table in the form of ``adata.uns["rank_genes_groups"]``.
-
-    Genes run from the surest rise to the surest fall. `pvals` holds `proba_not_de`, and `pvals_adj`
-    the false discovery rate of calling every gene at least as sure.
-    """
-    fields: dict[str, list[np.ndarray]] = {}
-    for _, rows in frame.groupby("group1", sort=False):
-        scores = np.sign(rows.lfc_mean) * np.logaddexp(0, rows.bayes_factor)
-        columns = {
-            "names": rows.index.to_numpy(object),
-            "scores": scores.to_numpy(),
-            "logfoldchanges": rows.lfc_mean.to_numpy(),
-            "pvals": rows.proba_not_de.to_numpy(),
-            "pvals_adj": expected_fdr(rows.proba_not_de.to_numpy()),
-        }
-        order = np.lexsort((-columns["logfoldchanges"], -columns["scores"]))
-        for name, values in columns.items():
-            fields.setdefault(name, []).append(values[order])
-    reference = frame.group2.iloc[0]
-    params = {
-        "groupby": groupby,
-        "reference": "rest" if reference == "Rest" else reference,
-        "method": "jaxscvi",
-        "use_raw": False,
-        "layer": layer,
-    }
-    names = list(frame.group1.unique())
-    return {"params": params} | {
-        name: np.rec.fromarrays(arrays, dtype=[(group, arrays[0].dtype) for group in names])
-        for name, arrays in fields.items()
-    }

@@ -1,0 +1,102 @@
+"""scANVI (Xu et al. 2021): a prior on `z` that knows cell types, and a classifier."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array
+
+from jaxscvi.core.config import Config
+from jaxscvi.core.networks import LEAST_VARIANCE, HiddenLayers, Network
+from jaxscvi.core.noise import fan_in_uniform
+
+CLASSIFICATION_WEIGHT = 50.0
+
+
+class LabelPrior(nn.Module):
+    """A label `y` and a standard normal `u` give `z`. It holds `q(y | z)` and `q(u | z, y)`."""
+
+    config: Config
+
+    def setup(self) -> None:
+        """Make the three networks."""
+        config = self.config
+        self.classifier_hidden = HiddenLayers(config, "encoder")
+        self.classifier_head = nn.Dense(config.n_labels, kernel_init=fan_in_uniform(0.3))
+        self.u_given_z = Network(config, "encoder", 2 * config.n_latent)
+        self.z_given_u = Network(config, "decoder", 2 * config.n_latent)
+
+    def __call__(self) -> dist.Distribution:
+        """Unlike other priors, this one is no single distribution."""
+        raise ValueError("scANVI's prior on z has no closed form, so it cannot be a NumPyro site.")
+
+    def classify(self, z: Array, train: bool = False) -> Array:
+        """`log q(y | z)`, of shape (cells, labels)."""
+        h = z if self.config.linear_classifier else self.classifier_hidden(z, None, train)
+        return jax.nn.log_softmax(self.classifier_head(h))
+
+    def bound(self, key: Array, z: Array, label: Array | None, train: bool) -> tuple[Array, Array]:
+        """A lower bound on `log p(z, y)`, and the classifier's weighted loss: each (cells,).
+
+        Where `label` is -1 or None, the bound is on `log p(z)` and the loss is zero.
+        """
+        q_u, _, log_p_z = self._under_each_label(key, z, train)
+        kl_u = dist.kl_divergence(q_u, dist.Normal(0.0, 1.0)).sum(axis=-1)
+        joint = log_p_z - kl_u + self._log_shares()
+        log_q = self.classify(z, train)
+        unlabelled = (jnp.exp(log_q) * (joint - log_q)).sum(axis=1)
+        if label is None:
+            return unlabelled, jnp.zeros_like(unlabelled)
+        given = jax.nn.one_hot(label, self.config.n_labels)
+        weights = CLASSIFICATION_WEIGHT * self.get_variable("statistics", "weights")
+        return (
+            jnp.where(label < 0, unlabelled, (given * joint).sum(axis=1)),
+            -(given * weights * log_q).sum(axis=1),
+        )
+
+    def log_prob(self, key: Array, z: Array) -> Array:
+        """The logarithm of an unbiased estimate of `p(z)`, of shape (cells,)."""
+        q_u, u, log_p_z = self._under_each_label(key, z, train=False)
+        log_ratio = (dist.Normal(0.0, 1.0).log_prob(u) - q_u.log_prob(u)).sum(axis=-1)
+        return jax.nn.logsumexp(log_p_z + log_ratio + self._log_shares(), axis=1)
+
+    def sample(self, key: Array, n_cells: int) -> Array:
+        """Draw `z`, of shape (cells, n_latent)."""
+        y_key, u_key, z_key = jax.random.split(key, 3)
+        y = jax.random.categorical(y_key, self._log_shares(), shape=(n_cells,))
+        u = jax.random.normal(u_key, (n_cells, self.config.n_latent))
+        out = self.z_given_u(u, jax.nn.one_hot(y, self.config.n_labels), False)
+        return _normal(out, 0).sample(z_key)
+
+    def _under_each_label(
+        self, key: Array, z: Array, train: bool
+    ) -> tuple[dist.Normal, Array, Array]:
+        """`q(u | z, y)`, a draw of `u`, and `log p(z | u, y)`, with axes (cells, labels, ...)."""
+        y = jnp.eye(self.config.n_labels)
+        q_u = _normal(self.u_given_z(z[:, None], y, train), LEAST_VARIANCE)
+        u = q_u.sample(key)
+        return q_u, u, _normal(self.z_given_u(u, y, train), 0).log_prob(z[:, None]).sum(axis=-1)
+
+    def _log_shares(self) -> Array:
+        return jnp.log(self.get_variable("statistics", "shares"))
+
+
+def _normal(out: Array, least_variance: float) -> dist.Normal:
+    mean, log_variance = jnp.split(out, 2, axis=-1)
+    return dist.Normal(mean, jnp.sqrt(jnp.exp(log_variance) + least_variance), validate_args=False)
+
+
+def label_statistics(n_labels: int, label: np.ndarray) -> dict[str, np.ndarray]:
+    """The uniform `p(y)`, and weights that lift rare labels in the classifier's loss.
+
+    Parameters
+    ----------
+    label
+        The training cells' codes, of shape (cells,), with -1 for no label.
+    """
+    sizes = np.bincount(label[label >= 0], minlength=n_labels)
+    weights = 1 / np.sqrt(np.maximum(sizes, 1))
+    weights *= len(label) / max(float(sizes @ weights), 1)
+    shares = np.full(n_labels, 1 / n_labels)
+    return {"shares": shares.astype(np.float32), "weights": weights.astype(np.float32)}

@@ -1,0 +1,49 @@
+"""Where in an AnnData the counts and the covariates are."""
+
+import json
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+from jaxscvi.data.files import Source
+from jaxscvi.messages import require_choice
+
+RECORDED: Any = ...  # The default of an argument that `setup_anndata` may have set.
+_UNS_KEY = "jaxscvi_setup"
+
+
+@dataclass
+class Fields:
+    """The arguments of `setup_anndata`."""
+
+    layer: str | None = None
+    batch_key: str | None = None
+    labels_key: str | None = None
+    size_factor_key: str | None = None
+    categorical_covariate_keys: Any = ()
+    continuous_covariate_keys: Any = ()
+    check_counts: bool = True
+    unlabeled_category: str = "Unknown"
+
+    def __post_init__(self) -> None:
+        self.categorical_covariate_keys = as_list(self.categorical_covariate_keys)
+        self.continuous_covariate_keys = as_list(self.continuous_covariate_keys)
+        self.check_counts = bool(self.check_counts)
+
+    def record_in(self, adata: Source) -> None:
+        """Keep these fields in ``adata.uns``, as text that any version of anndata can write."""
+        adata.uns[_UNS_KEY] = json.dumps(asdict(self))
+
+    @classmethod
+    def recorded_in(cls, adata: Source, **given: Any) -> Self:
+        """The fields recorded in `adata`, replaced by those of `given` that are not `RECORDED`."""
+        for name in given:
+            require_choice("argument", name, asdict(cls()))
+        recorded = json.loads(adata.uns.get(_UNS_KEY, "{}"))
+        return cls(
+            **recorded | {name: value for name, value in given.items() if value is not RECORDED}
+        )
+
+
+def as_list(keys: Any) -> list[str]:
+    """None, one key or several, as a list."""
+    return [] if keys is None else [keys] if isinstance(keys, str) else list(keys)

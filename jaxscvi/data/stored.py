@@ -1,0 +1,172 @@
+"""One AnnData on disk, as an h5ad file or a Zarr store, read in parts."""
+
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import anndata
+import h5py
+import numpy as np
+import pandas as pd
+import zarr
+from scipy import sparse
+
+from jaxscvi.data.counts import BLOCK_ENTRIES, SAMPLED_CELLS, to_csr
+from jaxscvi.messages import not_found
+
+MAX_CELLS, MAX_GENES = 500_000_000, 1_000_000
+# Rows of a CSC matrix cannot be read alone, so it is converted in memory, up to this many values.
+MAX_CSC_ENTRIES = 2**28
+# Reading through a gap of this many rows costs less than a second read.
+_GAP = 64
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[Any]:
+    """The root group. No handle outlives a read, so the file is never left locked."""
+    if not path.exists():
+        raise FileNotFoundError(f"{path} does not exist.")
+    try:
+        with (
+            nullcontext(zarr.open_group(path, mode="r"))
+            if path.is_dir()
+            else h5py.File(path) as root
+        ):
+            yield root
+    except BlockingIOError as error:
+        raise OSError(f"{path} is open for writing in another program. Close it there.") from error
+    except PermissionError:
+        raise
+    except (OSError, KeyError, IndexError, RuntimeError, ValueError) as error:
+        raise OSError(
+            f"{path} cannot be read as an h5ad file or a Zarr store: it may be truncated or "
+            f"damaged. Copy or write it again. ({error})"
+        ) from error
+
+
+def is_zarr(path: Path) -> bool:
+    """Whether `path` is the folder of a Zarr group."""
+    return (path / "zarr.json").is_file() or (path / ".zgroup").is_file()
+
+
+def read_whole(path: Path) -> anndata.AnnData:
+    """All of a file, in memory."""
+    _check_size(path)
+    with opened(path), warnings.catch_warnings():
+        warnings.simplefilter("ignore", anndata.OldFormatWarning)
+        return anndata.read_zarr(path) if path.is_dir() else anndata.read_h5ad(path)
+
+
+def _check_size(path: Path) -> None:
+    with opened(path) as root:
+        tables = [root["obs"], root["var"]]
+        sizes = [(t[t.attrs["_index"]] if "_index" in t.attrs else t) for t in tables]
+        sizes = [
+            (names if hasattr(names, "shape") else names["values"]).shape[0] for names in sizes
+        ]
+    for what, size, limit in zip(("cells", "genes"), sizes, (MAX_CELLS, MAX_GENES), strict=True):
+        if size > limit:
+            raise ValueError(f"{path} has {size:,} {what}, past the limit of {limit:,}.")
+
+
+def read_annotations(path: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The `obs` and `var` of a file."""
+    _check_size(path)
+    with opened(path) as root:
+        if "encoding-type" in root.attrs or path.is_dir():
+            return anndata.io.read_elem(root["obs"]), anndata.io.read_elem(root["var"])
+        early = anndata.read_h5ad(path, backed="r")  # Only this reader knows the first formats.
+        early.file.close()
+        return early.obs, early.var
+
+
+def layers_of(path: Path) -> list[str]:
+    """The names of a file's layers."""
+    with opened(path) as root:
+        return list(root.get("layers", []))
+
+
+def first_cells(path: Path) -> anndata.AnnData:
+    """The top of every matrix of a file, to tell which of them holds counts."""
+    with opened(path) as root:
+
+        def top(key: str) -> sparse.csr_array | None:
+            return to_csr(_matrix(root[key])[:SAMPLED_CELLS]) if key in root else None
+
+        layers = {name: top(f"layers/{name}") for name in root.get("layers", [])}
+        raw = {"X": top("raw/X")} if "raw/X" in root else None
+        return anndata.AnnData(top("X"), layers=layers, raw=raw)
+
+
+class StoredMatrix:
+    """`X` or a layer of a file, whose rows can be read in any order."""
+
+    def __init__(self, path: Path, layer: str | None) -> None:
+        self.path, self.key = path, "X" if layer is None else f"layers/{layer}"
+        with opened(path) as root:
+            found = self.key in root
+            if found:
+                matrix = _matrix(root[self.key])
+                self.shape, layout = matrix.shape, getattr(matrix, "format", "dense")
+                values = matrix if layout == "dense" else root[self.key]["data"]
+                self.n_stored, self.dtype = math.prod(values.shape), values.dtype
+                if layout != "dense" and path.is_dir():
+                    _require_all_chunks(root[self.key])
+        if not found:
+            layers = layers_of(path)
+            problem = not_found("layer", layer, layers) if layer else f"No X. Its layers: {layers}."
+            raise ValueError(f"In {path}: {problem}")
+        self._by_gene, self._converted = layout == "csc", None
+        if self._by_gene and self.n_stored > MAX_CSC_ENTRIES:
+            raise ValueError(
+                f"{self} is stored by gene (CSC), and its {self.n_stored:,} values are more "
+                f"than the {MAX_CSC_ENTRIES:,} that are converted in memory. Write it again "
+                "by cell, after adata.X = adata.X.tocsr(), on a machine that can hold it."
+            )
+
+    def __str__(self) -> str:
+        return f"{self.key} of {self.path}"
+
+    @property
+    def rows_per_block(self) -> int:
+        """How many rows hold about `BLOCK_ENTRIES` stored values."""
+        return max(1, BLOCK_ENTRIES * self.shape[0] // max(self.n_stored, 1))
+
+    def spans(self, rows: np.ndarray, dtype: Any = np.float32) -> Iterator[sparse.csr_array]:
+        """The counts of `rows`, which are sorted and distinct, a run of neighbours at a time."""
+        if not len(rows):
+            return
+        ends = (np.diff(rows) > _GAP) | (np.diff((rows - rows[0]) // self.rows_per_block) > 0)
+        with opened(self.path) as root:
+            if self._by_gene and self._converted is None:
+                self._converted = _checked(_matrix(root[self.key]).to_memory(), self.dtype)
+            matrix = self._converted if self._by_gene else _matrix(root[self.key])
+            for run in np.split(rows, np.flatnonzero(ends) + 1):
+                span = _checked(matrix[int(run[0]) : int(run[-1]) + 1], dtype)
+                if span.shape != (run[-1] + 1 - run[0], self.shape[1]):
+                    raise ValueError("its shape changed while it was in use")
+                yield span if len(run) == span.shape[0] else span[run - run[0]]
+
+
+def _matrix(element: Any) -> Any:
+    return element if hasattr(element, "dtype") else anndata.io.sparse_dataset(element)
+
+
+def _checked(matrix: Any, dtype: Any) -> sparse.csr_array:
+    if sparse.issparse(matrix):
+        matrix.check_format()  # SciPy would read out of bounds on damaged indices.
+    return to_csr(matrix, False, dtype)
+
+
+def _require_all_chunks(group: Any) -> None:
+    """Zarr reads a missing chunk as zeros, but a sparse matrix has no chunk of zeros."""
+    for name in ("data", "indices", "indptr"):
+        array = group[name]
+        size = (array.shards or array.chunks)[0]
+        # The last chunk may hold a lone index of 0.
+        needed = math.ceil((array.shape[0] - (name == "indices")) / size)
+        if array.nchunks_initialized < needed * (size // array.chunks[0]) and group["data"].size:
+            raise ValueError(f"chunks of {array.path} are missing")

@@ -1,0 +1,82 @@
+"""How far a run has come, and keeping that on disk."""
+
+import hashlib
+import logging
+import math
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxscvi import core, store
+
+logger = logging.getLogger("jaxscvi")
+MANIFEST = "checkpoint.json"
+
+
+@dataclass
+class Progress:
+    """All that a run needs to go on. The order of the cells follows from the seed."""
+
+    state: core.TrainState
+    legs_done: int = 0
+    figures: list[list[float]] = field(default_factory=list)  # Of each leg of this epoch.
+    records: list[dict[str, float]] = field(default_factory=list)  # Of each epoch.
+    best: core.Variables | None = None
+
+
+def fingerprint(*parts: Any) -> str:
+    """A hash of arrays and plain values."""
+    digest = hashlib.sha256()
+    for leaf in jax.tree.leaves(parts):
+        digest.update(np.asarray(leaf).tobytes() if hasattr(leaf, "shape") else repr(leaf).encode())
+    return digest.hexdigest()
+
+
+class Checkpoints:
+    """The last checkpoint of one run, which `identity` describes, in a folder."""
+
+    def __init__(self, folder: Path, identity: dict[str, str], seconds: float) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self.folder, self.identity, self.seconds = folder, identity, seconds
+        self._written_at = -math.inf  # The first comes early, to show a folder that cannot be used.
+
+    def resume(self, fresh: Progress) -> Progress:
+        """The checkpoint in the folder, or else `fresh`."""
+        if not (self.folder / MANIFEST).exists():
+            return fresh
+        found, arrays = store.read(self.folder, MANIFEST)
+        changed = [part for part in self.identity if found["run"].get(part) != self.identity[part]]
+        if changed:
+            raise ValueError(
+                f"{self.folder} holds a checkpoint of another run, which differs in its "
+                f"{' and '.join(changed)}. Repeat that run's calls, or use another checkpoint_dir."
+            )
+        leaves, structure = jax.tree.flatten(fresh.state)
+        state = jax.tree.unflatten(structure, [arrays["state"][str(i)] for i in range(len(leaves))])
+        logger.warning("Resuming from %s, after step %d.", self.folder, state.step)
+        return Progress(
+            state, found["legs_done"], found["figures"], found["records"], arrays.get("best")
+        )
+
+    def keep(self, progress: Progress, last: bool) -> None:
+        """Write `progress` if a checkpoint is due."""
+        if not last and time.monotonic() - self._written_at < self.seconds:
+            return
+        leaves = {str(i): leaf for i, leaf in enumerate(jax.tree.leaves(progress.state))}
+        description = {key: getattr(progress, key) for key in ("legs_done", "figures", "records")}
+        arrays = {"state": leaves, "best": progress.best or {}}
+        try:
+            store.write(self.folder, description | {"run": self.identity}, arrays, True, MANIFEST)
+        except OSError as error:
+            raise OSError(
+                f"A checkpoint could not be written in {self.folder}: {error}. The one before it "
+                "is whole. Make room, and repeat the call to go on."
+            ) from error
+        self._written_at = time.monotonic()
+        for name in (MANIFEST, "weights-*"):  # What a kill during a write left behind.
+            for partial in self.folder.glob(f".{name}.*.partial"):
+                partial.unlink()

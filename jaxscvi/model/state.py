@@ -1,0 +1,269 @@
+"""What a model holds, and the calls that change it: training, saving and loading."""
+
+import logging
+from collections.abc import Callable, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+import flax.linen as nn
+import numpy as np
+import optax
+import pandas as pd
+
+from jaxscvi import core, fit, mapping, saved
+from jaxscvi.chunks import Job
+from jaxscvi.data.dataset import Dataset
+from jaxscvi.data.files import Data, as_source
+from jaxscvi.data.select import cell_positions
+from jaxscvi.messages import require_whole, suggesting_keywords
+
+logger = logging.getLogger("jaxscvi")
+
+
+class State:
+    """The schema, module, variables, history and data of a model."""
+
+    has_labels = False
+
+    def _set(self, contents: saved.Contents, adata: Data | None) -> None:
+        require_whole("seed", contents.seed, 0)
+        self.schema, self.vae, self._variables, self._records, self.seed = contents
+        self.adata: Any = None if adata is None else as_source(adata)
+        self._data = None if adata is None else self.schema.encode(self.adata, shared=True)
+        # Where the next run starts, if that is not the model as it stands.
+        self._start: core.Variables | None = None
+        self._unfinished: tuple[Any, core.Variables | None, list[dict[str, float]]] | None = None
+
+    @classmethod
+    def from_contents(cls, contents: saved.Contents, adata: Data | None) -> Self:
+        """A model of this class from its parts."""
+        if bool(contents.schema.labels) != cls.has_labels:
+            raise ValueError(
+                "This is an SCVI model. Use SCVI, and SCANVI.from_scvi_model to add labels."
+                if cls.has_labels
+                else "This is a SCANVI model. Use SCANVI in place of SCVI."
+            )
+        model = cls.__new__(cls)
+        model._set(contents, adata)
+        return model
+
+    @property
+    def is_trained(self) -> bool:
+        """Whether the model has parameters."""
+        return self._variables is not None
+
+    @property
+    def was_interrupted(self) -> bool:
+        """Whether the last `train()` was cut short, by Ctrl-C or by an error."""
+        return self._unfinished is not None
+
+    @property
+    def variables(self) -> core.Variables:
+        """The Flax variables of `vae`. Assign to it to bring back parameters trained elsewhere."""
+        if self._variables is None:
+            raise RuntimeError("The model is not trained yet. Call train() first.")
+        return self._variables
+
+    @variables.setter
+    def variables(self, variables: core.Variables) -> None:
+        core.check_variables(self.vae, variables)
+        self._variables = variables
+
+    @property
+    def history(self) -> dict[str, pd.DataFrame]:
+        """A one-column DataFrame for each figure, with a row per epoch.
+
+        As in scvi-tools they are losses: "elbo_train" and "elbo_validation" are negative ELBOs.
+        """
+        table = pd.DataFrame(self._records).rename_axis("epoch")
+        return {name: table[[name]] for name in table.columns}
+
+    def __repr__(self) -> str:
+        config = self.vae.config
+        status = f"trained for {len(self._records)} epochs" if self._records else "trained"
+        cells = "no data attached" if self._data is None else f"{len(self._data):,} cells"
+        return (
+            f"{type(self).__name__} ({status if self.is_trained else 'not trained'})\n"
+            f"  data:    {cells}, {config.n_genes:,} genes, {config.n_batches} batch(es)\n"
+            f"  network: n_latent={config.n_latent}, n_hidden={config.n_hidden}, "
+            f"n_layers={config.n_layers}\n"
+            f"  counts:  {config.gene_likelihood}, dispersion by {config.dispersion}, "
+            f"library {config.library}"
+        )
+
+    @suggesting_keywords
+    def train(
+        self,
+        max_epochs: int | None = None,
+        *,
+        batch_size: int | None = None,
+        train_size: float | None = None,
+        early_stopping: bool = False,
+        early_stopping_patience: int = 12,
+        optimizer: optax.GradientTransformation | None = None,
+        n_epochs_kl_warmup: float | None = None,
+        n_steps_kl_warmup: int | None = None,
+        penalties: Sequence[core.Penalty] = (),
+        enable_progress_bar: bool = True,
+        devices: str | Sequence[Any] | None = None,
+        checkpoint_dir: str | PathLike[str] | None = None,
+        checkpoint_seconds: float = 60,
+    ) -> None:
+        """Fit the model, or go on from where it is. Ctrl-C stops it and keeps the model so far.
+
+        Parameters
+        ----------
+        max_epochs, batch_size
+            By default they follow from the number of cells and their depth.
+        train_size
+            The share of cells to train on; the rest give "elbo_validation". By default all, or
+            0.9 with early stopping.
+        early_stopping, early_stopping_patience
+            Stop after that many epochs without a better validation loss, and keep the best epoch.
+        optimizer
+            Any optax optimiser, in place of `jaxscvi.core.default_optimizer`.
+        n_epochs_kl_warmup, n_steps_kl_warmup
+            How long the KL weight takes to reach 1. By default 2% of a first run, and none later.
+        penalties
+            Extra terms in the loss, such as ``[jaxscvi.core.MMD()]``.
+        enable_progress_bar
+            Whether to show progress.
+        devices
+            "all", or a list of JAX devices, to share each minibatch between them.
+        checkpoint_dir, checkpoint_seconds
+            Keep a checkpoint in this folder, that often. The same call resumes from it.
+        """
+        plan = fit.Plan(
+            max_epochs, batch_size, train_size, early_stopping, early_stopping_patience, optimizer,
+            n_epochs_kl_warmup, n_steps_kl_warmup, penalties, enable_progress_bar, devices,
+            checkpoint_dir, checkpoint_seconds,
+        )  # fmt: skip
+        start, earlier = self._variables or self._start, self._records
+        if (
+            checkpoint_dir is not None
+            and self._unfinished
+            and self._unfinished[0] == checkpoint_dir
+        ):
+            _, start, earlier = self._unfinished
+        self._unfinished = (checkpoint_dir, start, earlier)
+        try:
+            for variables, records in fit.run(
+                self.vae, start, self._training_data(), plan, self.seed, len(earlier)
+            ):
+                self._variables, self._records = variables, earlier + records
+            self._unfinished = None
+        except KeyboardInterrupt:
+            kept = "The model so far is kept" if self.is_trained else "The model is still untrained"
+            logger.warning(
+                "Training was interrupted after %d epoch(s). %s.", len(self._records), kept
+            )
+
+    def _training_data(self) -> Dataset:
+        if self._data is None:
+            raise ValueError("The model has no data to train on. Open it with load(folder, adata).")
+        earlier = self.vae.config.earlier_levels
+        if earlier and self._data.covariates.batch.max() < earlier[-1][0]:
+            raise ValueError("Only the model's query can train, and these data hold none of it.")
+        return self._data
+
+    def _job(self, adata: Data | None = None, indices: Any = None, trained: bool = True) -> Job:
+        variables = self.variables if trained else {}
+        if trained and self.vae.config.earlier_levels and not self._records:
+            logger.warning("The query's weights are not trained yet. Call train() to adapt them.")
+        data = self._dataset(adata)
+        rows = cell_positions(indices, data.names)
+        if not len(rows):
+            raise ValueError("indices is empty: it picks no cell.")
+        return Job(self.vae, variables, data, rows)
+
+    def _dataset(self, adata: Data | None) -> Dataset:
+        if self._data is None or (adata is not None and adata is not self.adata):
+            if adata is None:
+                raise ValueError(
+                    "The model was loaded without data. Pass adata, here or to load()."
+                )
+            return self.schema.encode(as_source(adata))
+        same_cells = self.adata.obs_names.equals(self._data.names)
+        if adata is None:
+            if not same_cells:
+                raise ValueError(
+                    "The cells of adata changed after the model was made. "
+                    "Pass adata to use those it has now."
+                )
+            return self._data
+        try:
+            data = self.schema.encode(self.adata)
+        except ValueError as error:
+            raise ValueError(
+                f"adata changed after the model was made; leave it out to use the original. {error}"
+            ) from error
+        if same_cells and not np.array_equal(data.facts.checksum, self._data.facts.checksum):
+            raise ValueError(
+                "The counts in adata changed after the model was made. Leave adata out to use the "
+                "original counts, or pass adata.copy() if the new ones are meant."
+            )
+        return data
+
+    @suggesting_keywords
+    def save(self, dir_path: str | PathLike[str], overwrite: bool = False) -> None:
+        """Write the model, without its data, into a folder. Other files there are never touched."""
+        contents = saved.Contents(self.schema, self.vae, self.variables, self._records, self.seed)
+        saved.save(Path(dir_path).expanduser(), contents, overwrite)
+
+    @classmethod
+    @suggesting_keywords
+    def load(
+        cls,
+        dir_path: str | PathLike[str],
+        adata: Data | None = None,
+        *,
+        encoder: nn.Module | None = None,
+        decoder: nn.Module | None = None,
+        prior: nn.Module | None = None,
+        likelihood: Callable[..., Any] | None = None,
+    ) -> Self:
+        """Open a model that jaxscvi or scvi-tools saved. No code in the folder is run.
+
+        Parameters
+        ----------
+        dir_path
+            The folder given to `save`.
+        adata
+            The data that methods use by default. Without it, pass data to each call.
+        encoder, decoder, prior, likelihood
+            The parts that the model was made with, if any: they are code, so they are not saved.
+        """
+        parts = {"encoder": encoder, "decoder": decoder, "prior": prior, "likelihood": likelihood}
+        return cls.from_contents(saved.load(Path(dir_path).expanduser(), parts), adata)
+
+    @classmethod
+    @suggesting_keywords
+    def load_query_data(
+        cls, adata: Data, reference_model: "State | str | PathLike[str]", seed: int | None = None
+    ) -> Self:
+        """Extend a reference by new batches. `train()` then fits their weights, and no other.
+
+        Parameters
+        ----------
+        adata
+            The query. Genes are matched by name, and up to half may be missing. Its batches must
+            be new. If the reference has no batch column, ``adata.obs["jaxscvi_batch"]`` is added
+            to mark the query; fill that column yourself to give it several batches.
+        reference_model
+            A trained model, which is not changed, or the folder of one.
+        seed
+            In place of the reference's.
+        """
+        reference = (
+            reference_model if isinstance(reference_model, State) else cls.load(reference_model)
+        )
+        variables, source = reference.variables, as_source(adata)
+        schema = mapping.extend_schema(reference.schema, source)
+        vae, seed = (
+            mapping.extend_vae(reference.vae, schema),
+            reference.seed if seed is None else seed,
+        )
+        model = cls.from_contents(saved.Contents(schema, vae, None, [], seed), source)
+        model._variables = mapping.extend_variables(vae, variables, model._dataset(None))
+        return model

@@ -1,0 +1,75 @@
+"""The header and the rows of a delimited text file. Python's `csv` finds the separator."""
+
+import csv
+import gzip
+import re
+from collections.abc import Callable, Iterator
+from itertools import chain, islice
+from pathlib import Path
+
+_SAMPLED_LINES = 60
+_QUOTED = re.compile('"[^"]*"|\'')
+Row = tuple[int, list[str]]
+
+
+def read(path: Path, is_data: Callable[[list[str]], bool]) -> tuple[list[str], Iterator[Row]]:
+    """The header, and each later row with its line number, all of one width.
+
+    Empty rows, and titles or comments above the header, are skipped. The header of R's
+    `write.table`, which is one field short, gets an empty first field.
+    """
+    rows = _rows(path)
+    top = list(islice(rows, _SAMPLED_LINES))
+    widths = [_width(fields) for _, fields in top]
+    if len(top) < 2:
+        raise ValueError(f"{path} needs a header and at least one row.")
+    width = max(widths[len(top) // 2 :])
+
+    def is_header(i: int) -> bool:
+        if top[i][1][0].startswith("#"):
+            return widths[i] == width and is_data(top[i + 1][1])
+        return widths[i] >= max(2, width - 1) or (width == 2 and is_data(top[i + 1][1]))
+
+    start = next(filter(is_header, range(len(top) - 1)), None)
+    if start is None:
+        raise ValueError(f"{path} has no header as wide as its rows, which have {width} fields.")
+    header = top[start][1][: widths[start]]
+    header = [""] * (width - len(header)) + header
+    return header, _of_width(path, len(header), chain(top[start + 1 :], rows))
+
+
+def _rows(path: Path) -> Iterator[Row]:
+    open_text = gzip.open if path.suffix.lower() == ".gz" else open
+    try:
+        with open_text(path, "rt", encoding="utf-8-sig", newline="") as file:
+            top = list(islice(file, _SAMPLED_LINES))
+            # What is quoted, and rows with no content, would only mislead it.
+            filled = [
+                _QUOTED.sub("x", line.strip("\r\n")) for line in top if re.search(r"\w", line)
+            ]
+            sample = "\n".join(filled[max(len(filled) // 2, len(filled) - 10) :])
+            separator = csv.Sniffer().sniff(sample, delimiters=",;\t| ").delimiter
+            reader = csv.reader(chain(top, file), delimiter=separator, skipinitialspace=True)
+            for fields in reader:
+                if any(map(str.strip, fields)):
+                    yield reader.line_num, fields
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text. Save it as CSV UTF-8.") from error
+    except csv.Error as error:
+        raise ValueError(
+            f"{path} cannot be read as a table ({error}). Its rows need the same number of fields, "
+            "separated by commas, tabs or semicolons."
+        ) from error
+
+
+def _width(fields: list[str]) -> int:
+    return next(i for i in range(len(fields), 0, -1) if fields[i - 1].strip())
+
+
+def _of_width(path: Path, width: int, rows: Iterator[Row]) -> Iterator[Row]:
+    for line, fields in rows:
+        if len(fields) < width or _width(fields) > width:
+            raise ValueError(
+                f"Line {line} of {path} has {_width(fields)} field(s), and the table has {width}."
+            )
+        yield line, fields[:width]

@@ -1,0 +1,5 @@
+"""A page that says whether a fit can be trusted."""
+
+from jaxscvi.report.page import write
+
+__all__ = ["write"]

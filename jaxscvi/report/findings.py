@@ -1,0 +1,117 @@
+"""What the numbers say about a fit, in plain words. docs/command.md lists the thresholds."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import pandas as pd
+from sklearn.neighbors import NearestNeighbors
+
+from jaxscvi import core
+from jaxscvi.messages import some
+
+
+class Finding(NamedTuple):
+    """`ok` is False for a problem, and None for what could not be checked."""
+
+    topic: str
+    ok: bool | None
+    text: str
+
+
+def convergence(history: dict[str, pd.DataFrame], n_cells: int) -> Finding:
+    """Whether the loss had stopped falling."""
+    topic = "Convergence"
+    if not history:
+        return Finding(topic, None, "The model has no history of training.")
+    loss = np.ravel(history["elbo_train"])
+    if len(loss) < 10 and len(loss) * n_cells >= 10**6:
+        text = (
+            f"{len(loss)} epoch(s) of {n_cells:,} cells is a long run, but too few to show a trend."
+        )
+        return Finding(topic, None, text)
+    if len(loss) == 1:
+        return Finding(topic, False, "Training ran for 1 epoch only. Train for longer.")
+    last = math.ceil(len(loss) / 10)
+    fall = (loss[-1 - last] - loss[-1]) / abs(loss[-1])
+    text = f"The loss changed by {-fall:+.2%} in the last {last} of {len(loss)} epochs"
+    if fall > 0.01:
+        return Finding(topic, False, f"{text}, so it was still falling. Train for longer.")
+    if fall < -0.01:
+        return Finding(topic, False, f"{text}, so it was rising. Lower the learning rate.")
+    return Finding(topic, True, f"Training converged. {text}.")
+
+
+def overfitting(history: dict[str, pd.DataFrame]) -> Finding:
+    """Whether held-out cells were fitted better at an earlier epoch."""
+    topic = "Overfitting"
+    loss = np.ravel(history.get("elbo_validation", [np.nan]))
+    if np.isnan(loss[-1]):
+        return Finding(topic, None, "No cells were held out. Train with train_size=0.9 to check.")
+    rise = (loss[-1] - np.nanmin(loss)) / abs(loss[-1])
+    text = f"The loss of held-out cells ended {rise:.2%} above its best"
+    if rise > 0.015:
+        advice = "Train for fewer epochs, unless early stopping kept that one."
+        return Finding(topic, False, f"{text}, at epoch {np.nanargmin(loss) + 1}. {advice}")
+    return Finding(topic, True, f"No overfitting. {text}.")
+
+
+def mixing(z: np.ndarray, batches: pd.Series | None) -> Finding:
+    """Whether cells have neighbours from other batches."""
+    topic = "Batch mixing"
+    if batches is None or batches.nunique() < 2:
+        return Finding(topic, None, "There is 1 batch, so nothing to mix.")
+    codes, names = pd.factorize(batches, use_na_sentinel=False)
+    near = NearestNeighbors(n_neighbors=min(30, len(z) - 1)).fit(z).kneighbors()[1]
+    foreign, sizes = (codes[near] != codes[:, None]).mean(axis=1), np.bincount(codes)
+    by_chance = 1 - (sizes - 1) / (len(z) - 1)
+    text = (
+        f"{foreign.mean():.0%} of a cell's neighbours are from other batches; perfect mixing would "
+        f"give {by_chance[codes].mean():.0%}."
+    )
+    apart = (np.bincount(codes, foreign) / sizes < by_chance / 4) & (sizes >= 20)
+    if apart.any():
+        cause = "Either they hold cell types of their own, or a batch effect remains."
+        return Finding(topic, False, f"{some(names[apart])} stay(s) apart. {text} {cause}")
+    return Finding(topic, True, f"The batches mix. {text}")
+
+
+def depth(vae: core.VAE, variables: core.Variables, cells: core.Cells) -> Finding:
+    """Whether the same cells move when they are sequenced half as deeply.
+
+    A correlation with depth would not tell: cell types really differ in their amount of RNA.
+    """
+    counts = np.random.default_rng(0).binomial(np.rint(cells.counts).astype(int), 0.5)
+    halved = cells._replace(counts=counts.astype(np.float32))
+    if cells.size_factor is not None:
+        halved = halved._replace(size_factor=cells.size_factor / 2)
+    encode = jax.jit(core.encode, static_argnums=0)
+    z, moved = (np.asarray(encode(vae, variables, c).z_loc) for c in (cells, halved))
+    shift = np.linalg.norm((moved - z).mean(axis=0)) / max(np.sqrt(z.var(axis=0).sum()), 1e-9)
+    text = f"Halving every cell's counts shifts the embedding by {shift:.0%} of its spread."
+    if shift > 0.35:
+        advice = "Clusters may reflect sequencing depth: compare them with the plot of depth."
+        return Finding("Depth", False, f"Depth drives the embedding. {text} {advice}")
+    return Finding("Depth", True, f"Depth does not drive the embedding. {text}")
+
+
+def badly_fitted(checks: pd.DataFrame, n_cells: int) -> pd.DataFrame:
+    """The genes of `checks` whose mean is off 2-fold, variance 4-fold, or zeros by 10 points."""
+    floor = 10 / n_cells  # A handful of counts proves nothing.
+    mean, variance = (
+        np.abs(np.log2((checks[f"observed_{s}"] + floor) / (checks[f"expected_{s}"] + floor)))
+        for s in ("mean", "variance")
+    )
+    zeros = (checks.observed_zeros - checks.expected_zeros).abs() / (0.1 + 1 / math.sqrt(n_cells))
+    misfit = np.max([mean, variance / 2, zeros], axis=0)
+    return checks.iloc[np.argsort(-misfit)[: (misfit > 1).sum()]]
+
+
+def genes(bad: pd.DataFrame, n_genes: int) -> Finding:
+    """Whether many genes fit badly."""
+    text = f"{len(bad):,} of {n_genes:,} genes miss their mean, variance or share of zeros"
+    text += f", the worst being {some(bad.index)}." if len(bad) else "."
+    if len(bad) > n_genes / 10:
+        return Finding("Genes", False, f"Many genes fit badly. {text} Distrust imputed values.")
+    return Finding("Genes", True, f"{'Most' if len(bad) else 'The'} genes fit. {text}")

@@ -1,0 +1,164 @@
+"""The report as one HTML file, with its pictures inside it."""
+
+import base64
+import io
+import platform
+from collections.abc import Callable
+from dataclasses import asdict
+from html import escape
+from importlib.metadata import version
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from matplotlib.figure import Figure
+
+from jaxscvi import analysis, pl
+from jaxscvi.data.columns import column
+from jaxscvi.report import findings
+from jaxscvi.report.findings import Finding
+
+_MOST_CELLS = 10_000
+_BADGES = {True: ("ok", "Fine"), False: ("bad", "Check"), None: ("none", "Not checked")}
+# Even a name that slipped past the escaping could then neither run nor fetch anything.
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+
+
+def versions() -> dict[str, str]:
+    """Those of Python and of the libraries that a result depends on."""
+    names = ("jaxscvi", "jax", "flax", "optax", "numpyro", "numpy", "anndata", "scanpy", "igraph")
+    return {"python": platform.python_version()} | {name: version(name) for name in names}
+
+
+def write(
+    model: Any,
+    path: Path,
+    label_key: str | None = None,
+    batch_key: str | None = None,
+    overwrite: bool = False,
+    umap: np.ndarray | None = None,
+    markers: pd.DataFrame | None = None,
+    settings: dict[str, Any] | None = None,
+) -> list[Finding]:
+    """Check `model` on a sample of its cells. The last three add what the command has at hand."""
+    if path.exists() and not overwrite:
+        raise FileExistsError(f"{path} exists. Pass overwrite=True to replace it.")
+    totals, fields = model.get_total_counts(), model.schema.fields
+    rows = np.flatnonzero(totals > 0)
+    rows = rows[analysis.sample_of(len(rows), _MOST_CELLS)]
+    batch_key, label_key = batch_key or fields.batch_key, label_key or fields.labels_key
+    keys = [key for key in (batch_key, label_key) if key is not None]
+    obs = pd.DataFrame({key: column(model.adata.obs, key).iloc[rows].array for key in keys})
+    obs = obs.astype("category").assign(depth=totals[rows]).rename(index=str)
+
+    z, checks = model.get_latent_representation(indices=rows), model.get_gene_checks(indices=rows)
+    bad, few = findings.badly_fitted(checks, len(rows)), rows[analysis.sample_of(len(rows), 1000)]
+    found = [
+        findings.convergence(model.history, len(totals)),
+        findings.overfitting(model.history),
+        findings.mixing(z, None if batch_key is None else obs[batch_key]),
+        findings.depth(model.vae, model.variables, model.get_cells(indices=few)),
+        findings.genes(bad, len(checks)),
+    ]
+    points = analysis.layout(z, np.ones(len(z), bool), 0)[0] if umap is None else umap[rows]
+    cells = AnnData(obs=obs, obsm={"X_umap": points})
+
+    config = model.vae.config
+    recorded = (
+        (settings or {}) | {"seed": model.seed} | asdict(fields) | asdict(config) | versions()
+    )
+    sample = f" The checks use {len(rows):,} of the cells." if len(rows) < len(totals) else ""
+    body = [
+        f"<h1>{type(model).__name__} report</h1>",
+        f"<p>{len(totals):,} cells, {config.n_genes:,} genes in the model, "
+        f"{config.n_batches:,} batch(es).{sample}</p>",
+        _section("Findings", *map(_finding, found), kind="findings"),
+        _section("Embedding", *(_plot(f"Cells by {k}.", pl.embedding, cells, k) for k in obs)),
+        *([] if markers is None or markers.empty else _markers(markers)),
+        _section("Fit", *_fit_plots(model, checks, rows)),
+        *([_section("Genes that fit worst", _table(bad.head(15)), kind="")] if len(bad) else []),
+        _section("Settings and versions", _definitions(recorded), kind=""),
+    ]
+    style = (files("jaxscvi.report") / "style.css").read_text()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(
+        '<!doctype html><html lang="en"><head><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
+        f'<title>jaxscvi report</title><link rel="icon" href="data:,"><style>{style}</style></head>'
+        f"<body><main>{''.join(body)}</main></body></html>",
+        encoding="utf-8",
+    )
+    return found
+
+
+def _fit_plots(model: Any, checks: pd.DataFrame, rows: np.ndarray) -> list[str]:
+    curve = "The loss should level off, and that of held-out cells should not rise."
+    on_line = "Each point is a gene, and should lie on the line."
+    return [
+        *([_plot(curve, pl.training, model)] if model.history else []),
+        *(_plot(on_line, pl.predictive_check, checks, s) for s in ("mean", "variance", "zeros")),
+        _plot(
+            "Zeros from sampling few molecules, and those that the gate forces.", pl.zeros, checks
+        ),
+        _plot(
+            "Each point is a cell. Its library should follow its total.", pl.library, model, rows
+        ),
+    ]
+
+
+def _markers(markers: pd.DataFrame) -> list[str]:
+    top = top_markers(markers, 8)
+    plots = [
+        _plot(f"Genes of {group} against the rest.", pl.volcano, markers, group)
+        for group in list(top)[:3]
+    ]
+    listed = _definitions({group: ", ".join(genes) or "none" for group, genes in top.items()})
+    return [_section("Marker genes", listed, kind=""), _section("", *plots)]
+
+
+def top_markers(markers: pd.DataFrame, n: int) -> dict[str, list[str]]:
+    """For each group, the `n` called genes with the highest lower bound on their rise."""
+    raised = markers.filter(like="is_de_fdr").iloc[:, 0] & (markers.lfc_mean > 0)
+    return {
+        str(group): list(markers[raised & (markers.group1 == group)].nlargest(n, "lfc_lower").index)
+        for group in markers.group1.unique()
+    }
+
+
+def _section(title: str, *parts: str, kind: str = "plots") -> str:
+    heading = f"<h2>{title}</h2>" if title else ""
+    return f'{heading}<div class="{kind}">{"".join(parts)}</div>'
+
+
+def _finding(finding: Finding) -> str:
+    kind, word = _BADGES[finding.ok]
+    heading = f"<b>{finding.topic}</b> <span>{word}</span>"
+    return f'<p class="{kind}">{heading}<br>{escape(finding.text)}</p>'
+
+
+def _plot(caption: str, draw: Callable[..., Any], *arguments: Any) -> str:
+    figure, image = Figure(figsize=(4.6, 3.5), layout="constrained"), io.BytesIO()
+    draw(*arguments, ax=figure.add_subplot())
+    figure.savefig(image, format="png", dpi=130, metadata={"Software": None})
+    source, caption = base64.b64encode(image.getvalue()).decode(), escape(caption)
+    return (
+        f'<figure><img alt="{caption}" src="data:image/png;base64,{source}">'
+        f"<figcaption>{caption}</figcaption></figure>"
+    )
+
+
+def _table(frame: pd.DataFrame) -> str:
+    frame = frame.drop(columns="gate_zeros").rename(columns=lambda name: name.replace("_", " "))
+    return f'<div class="wide">{frame.to_html(float_format="{:.3g}".format, border=0)}</div>'
+
+
+def _definitions(values: dict[str, Any]) -> str:
+    shown = {name: value for name, value in values.items() if value not in (None, [], ())}
+    rows = (
+        f"<dt>{escape(name)}</dt><dd>{escape(str(value))}</dd>" for name, value in shown.items()
+    )
+    return f"<dl>{''.join(rows)}</dl>"

@@ -1,0 +1,85 @@
+"""Findings fire on a bad fit and stay quiet on a good one; plots show what they say."""
+
+import re
+
+import numpy as np
+import optax
+import pytest
+from matplotlib.figure import Figure
+
+from jaxscvi import SCVI, datasets, pl
+from jaxscvi.report import findings
+
+QUIET = {"enable_progress_bar": False}
+MARKUP = "<img src=x onerror=alert(1)>$\\frac$"
+
+
+def test_a_good_fit_is_quiet_and_names_stay_text(adata, tmp_path):
+    adata.obs[MARKUP] = adata.obs.batch.cat.rename_categories([MARKUP, "_other"])
+    model = SCVI(adata, batch_key=MARKUP)
+    model.train(train_size=0.9, **QUIET)
+    found = model.report(tmp_path / "report.html", label_key="cell_type")
+    assert [finding.ok for finding in found] == [True] * 5
+    page = (tmp_path / "report.html").read_text()
+    assert "&lt;img src=x" in page
+    assert not re.search(r'<script|<img src=x|(src|href)="(?!data:)|url\(|@import', page)
+    with pytest.raises(FileExistsError, match="overwrite=True"):
+        model.report(tmp_path / "report.html")
+
+
+def test_a_short_run_has_not_converged_and_its_genes_fit_badly(adata):
+    adata.X = adata.X.multiply(np.random.default_rng(0).random(adata.shape) < 0.5).tocsr()
+    model = SCVI(adata, batch_key="batch")
+    model.train(2, **QUIET)
+    assert findings.convergence(model.history, 600).ok is False
+    assert findings.overfitting(model.history).ok is None
+    assert findings.genes(findings.badly_fitted(model.get_gene_checks(), 600), 100).ok is False
+
+
+def test_a_long_run_on_few_cells_overfits(adata):
+    model = SCVI(adata[:80], input_dropout_rate=0)
+    model.train(60, train_size=0.5, optimizer=optax.adam(0.01), **QUIET)
+    assert findings.overfitting(model.history).ok is False
+
+
+def test_a_model_without_batches_or_a_library_shows_both(adata):
+    model = SCVI(adata, use_library=False)
+    model.train(**QUIET)
+    assert findings.mixing(model.get_latent_representation(), adata.obs.batch).ok is False
+    assert findings.depth(model.vae, model.variables, model.get_cells()).ok is False
+
+
+def test_gene_checks_agree_with_the_counts_and_with_samples(model, simulated):
+    checks, counts = model.get_gene_checks(), simulated.X.toarray()
+    draws = model.posterior_predictive_sample(n_samples=20).swapaxes(1, 2).reshape(-1, 100)
+    for side, values, tolerance in (("observed", counts, 1e-4), ("expected", draws, 0.2)):
+        np.testing.assert_allclose(checks[f"{side}_mean"], values.mean(0), tolerance)
+        np.testing.assert_allclose(checks[f"{side}_variance"], values.var(0), tolerance)
+        np.testing.assert_allclose(
+            checks[f"{side}_zeros"], (values == 0).mean(0), atol=tolerance / 8
+        )
+
+
+def test_plots_draw_their_data_on_the_given_axes(model):
+    adata, checks = datasets.simulate(), model.get_gene_checks()
+    adata.obsm["X_scVI"] = model.get_latent_representation()
+    table = model.differential_expression(groupby="cell_type")
+
+    def points(plot, *arguments):
+        ax = Figure().add_subplot()
+        assert plot(*arguments, ax=ax) is ax
+        return np.concatenate(
+            [c.get_offsets() for c in ax.collections] or [ax.lines[0].get_xydata()]
+        )
+
+    for found, expected in (
+        (points(pl.training, model)[:, 1], model.history["elbo_train"]),
+        (points(pl.embedding, adata, "depth")[:, 0], adata.obsm["X_scVI"][:, 0]),
+        (points(pl.volcano, table, "type1")[:, 0], table.lfc_mean[table.group1 == "type1"]),
+        (points(pl.predictive_check, model, "variance")[:, 1], checks.expected_variance),
+        (points(pl.zeros, checks)[100:, 1], checks.gate_zeros),
+        (points(pl.library, model)[:, 0], adata.X.sum(axis=1)),
+    ):
+        np.testing.assert_allclose(np.sort(found), np.sort(np.ravel(expected)), rtol=1e-6)
+    with pytest.raises(ValueError, match="'type0', 'type1', 'type2'"):
+        pl.volcano(table)
