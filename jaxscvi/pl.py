@@ -50,16 +50,16 @@ def embedding(adata: AnnData, color: str, basis: str | None = None, ax: Axes | N
     name = basis.removeprefix("X_").replace("umap", "UMAP")
     ax = _axes(ax, f"{name} 1", f"{name} 2")
     order = np.random.default_rng(0).permutation(adata.n_obs)  # No group hides another.
-    points, values = np.asarray(adata.obsm[basis])[order, :2].T, values.iloc[order]
+    (x, y), values = np.asarray(adata.obsm[basis])[order, :2].T, values.iloc[order]
     style = {"s": np.clip(12_000 / adata.n_obs, 0.5, 20), "linewidths": 0, "rasterized": True}
     if pd.api.types.is_numeric_dtype(values) and values.nunique() > 12:
         norm = LogNorm(clip=True) if color == "depth" else None
         shades = values.clip(lower=1) if norm else values
-        ax.figure.colorbar(ax.scatter(*points, c=shades, norm=norm, **style), ax=ax)
+        ax.figure.colorbar(ax.scatter(x, y, c=shades, norm=norm, **style), ax=ax)
     else:
         labels = pd.Categorical(values).remove_unused_categories()
         colours = _palette(len(labels.categories))
-        ax.scatter(*points, c=colours[labels.codes], **style)
+        ax.scatter(x, y, c=colours[labels.codes], **style)
         if len(labels.categories) <= _MOST_IN_LEGEND:
             _legend(ax, list(map(label_of, labels.categories)), colours)
     ax.set(xticks=[], yticks=[])

@@ -16,6 +16,8 @@ _LEAST_LIBRARY_VARIANCE = 0.01
 _SPREAD_OFFSET = 0.1
 # With fewer cells than about this, a batch's own weights can mostly fit noise.
 _SMALL_BATCH = 100
+# How many counts of a gene in a batch the patterns common to many batches are worth.
+_PATTERN_COUNTS = 50
 
 
 def indicator(
@@ -97,10 +99,10 @@ def summarise_blocks(
     # A pseudo-count per gene, spread as in all cells, keeps every share positive.
     overall = (by_batch.sum(0) + 1) / (by_batch.sum() + n_genes)
     batch_depth = np.bincount(codes[0], depth * kept, n_batches)[:, None]
-    shares, weight = (
-        (by_batch + n_genes * overall) / (batch_depth + n_genes),
-        trust[:n_batches, None],
-    )
+    shares = (by_batch + n_genes * overall) / (batch_depth + n_genes)
+    if config.covariate_rank is not None:
+        shares = _towards_patterns(shares, batch_depth, overall, config.covariate_rank)
+    weight = trust[:n_batches, None]
 
     arrays = library_statistics(codes[0], n_batches, totals) | {
         "depth_unit": depth_unit,
@@ -130,6 +132,22 @@ def library_statistics(batch: np.ndarray, n_batches: int, totals: np.ndarray) ->
         "library_mean": np.where(sizes > 0, mean, log_totals.mean()),
         "library_variance": np.maximum(variance, _LEAST_LIBRARY_VARIANCE),
     }
+
+
+def _towards_patterns(
+    shares: np.ndarray, depth: np.ndarray, overall: np.ndarray, rank: int
+) -> np.ndarray:
+    """Shrink each batch's shares towards the patterns that many batches have in common.
+
+    With a `covariate_rank`, training cannot take the noise of a batch's own shares out again.
+    """
+    roots = np.sqrt(shares) - np.sqrt(overall)  # Square roots have equal noise in every gene.
+    weighted = roots * np.sqrt(depth)
+    patterns = np.random.default_rng(0).normal(size=(len(overall), rank))
+    for _ in range(4):  # Subspace iteration.
+        patterns = np.linalg.qr(weighted.T @ (weighted @ patterns))[0]
+    common = np.maximum((np.sqrt(overall) + roots @ patterns @ patterns.T) ** 2, overall / 100)
+    return common * (shares * depth + _PATTERN_COUNTS) / (common * depth + _PATTERN_COUNTS)
 
 
 def _codes(config: Config, cells: Cells, n_cells: int) -> list[np.ndarray]:

@@ -119,8 +119,9 @@ class StoredMatrix:
             layers = layers_of(path)
             problem = not_found("layer", layer, layers) if layer else f"No X. Its layers: {layers}."
             raise ValueError(f"In {path}: {problem}")
-        self._by_gene, self._converted = layout == "csc", None
-        if self._by_gene and self.n_stored > MAX_CSC_ENTRIES:
+        self._layout = layout
+        self._kept: Any = None  # Where a CSR matrix's rows start, or a CSC matrix converted.
+        if layout == "csc" and self.n_stored > MAX_CSC_ENTRIES:
             raise ValueError(
                 f"{self} is stored by gene (CSC), and its {self.n_stored:,} values are more "
                 f"than the {MAX_CSC_ENTRIES:,} that are converted in memory. Write it again "
@@ -130,25 +131,42 @@ class StoredMatrix:
     def __str__(self) -> str:
         return f"{self.key} of {self.path}"
 
-    @property
-    def rows_per_block(self) -> int:
-        """How many rows hold about `BLOCK_ENTRIES` stored values."""
-        return max(1, BLOCK_ENTRIES * self.shape[0] // max(self.n_stored, 1))
-
     def spans(self, rows: np.ndarray, dtype: Any = np.float32) -> Iterator[sparse.csr_array]:
-        """The counts of `rows`, which are sorted and distinct, a run of neighbours at a time."""
+        """The counts of `rows`, which are sorted and distinct, in blocks of bounded size."""
         if not len(rows):
             return
-        ends = (np.diff(rows) > _GAP) | (np.diff((rows - rows[0]) // self.rows_per_block) > 0)
+        # A run of neighbours is read whole, so the gaps within it count towards a block's size.
+        steps = np.diff(rows, prepend=rows[0] - 1)
+        rows_read = np.cumsum(np.where(steps > _GAP, 1, steps))
+        most = max(1, BLOCK_ENTRIES * self.shape[0] // max(self.n_stored, 1))
         with opened(self.path) as root:
-            if self._by_gene and self._converted is None:
-                self._converted = _checked(_matrix(root[self.key]).to_memory(), self.dtype)
-            matrix = self._converted if self._by_gene else _matrix(root[self.key])
-            for run in np.split(rows, np.flatnonzero(ends) + 1):
-                span = _checked(matrix[int(run[0]) : int(run[-1]) + 1], dtype)
-                if span.shape != (run[-1] + 1 - run[0], self.shape[1]):
+            for block in np.split(rows, np.flatnonzero(np.diff(rows_read // most)) + 1):
+                runs = np.split(block, np.flatnonzero(np.diff(block) > _GAP) + 1)
+                slices = [slice(int(run[0]), int(run[-1]) + 1) for run in runs]
+                counts = _checked(self._read(root[self.key], slices), dtype)
+                read = np.r_[tuple(slices)]
+                if counts.shape != (len(read), self.shape[1]):
                     raise ValueError("its shape changed while it was in use")
-                yield span if len(run) == span.shape[0] else span[run - run[0]]
+                yield counts if len(block) == len(read) else counts[read.searchsorted(block)]
+
+    def _read(self, element: Any, slices: list[slice]) -> Any:
+        if self._layout == "dense":
+            return np.concatenate([element[rows] for rows in slices])
+        if self._layout == "csc":
+            if self._kept is None:
+                self._kept = _checked(_matrix(element).to_memory(), self.dtype)
+            return self._kept[np.r_[tuple(slices)]]
+        # anndata's own reader spends 3 ms on each slice, which is more than the reading.
+        if self._kept is None:
+            self._kept = element["indptr"][:].astype(np.int64)
+        starts = [self._kept[rows.start : rows.stop + 1] for rows in slices]
+        data, indices = (
+            np.concatenate([array[int(run[0]) : int(run[-1])] for run in starts])
+            for array in (element["data"], element["indices"])
+        )
+        narrow = indices.astype(np.int32, copy=False)
+        indptr = np.concatenate([[0], *map(np.diff, starts)]).cumsum().astype(np.int32)
+        return sparse.csr_array((data, narrow, indptr), (len(indptr) - 1, self.shape[1]))
 
 
 def _matrix(element: Any) -> Any:

@@ -16,7 +16,7 @@ from jaxscvi.fit.placement import Placement
 # Counts in one leg. It bounds the memory of a streamed chunk, and how long Ctrl-C has to wait.
 _LEG_ENTRIES = 2**25
 # Non-zero counts in the buffer that shuffles a file, and the blocks that it is read in.
-_BUFFER_ENTRIES = 2**24
+_BUFFER_ENTRIES = 12_000_000
 _BUFFER_BLOCKS = 256
 _LEAST_BLOCK = 16
 # A minibatch from disk joins this many lanes, each with blocks of its own. A process reads only
