@@ -9,6 +9,7 @@ import resource
 import sys
 import time
 from collections.abc import Callable
+from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -155,6 +156,52 @@ def outputs(job: dict) -> dict:
     return {}
 
 
+def annotate(job: dict) -> dict:
+    """Train scVI and scANVI on a reference, map the query in, and label it."""
+    adata, ours = anndata.read_h5ad(job["file"]), job["library"] == "jaxscvi"
+    in_query, labels = adata.obs[job["batch_key"]] == job["query"], adata.obs[job["label_key"]]
+    reference = adata[~in_query & (labels != job["left_out"])].copy()
+    query, truth = adata[in_query].copy(), labels[in_query].to_numpy(str)
+    query.obs[job["label_key"]] = "Unknown"
+    model, options = make(job, reference), {"train_size": 1.0, "enable_progress_bar": False}
+    model.train(**options)
+    scanvi = import_module("jaxscvi" if ours else "scvi.model").SCANVI
+    labeller = scanvi.from_scvi_model(model, "Unknown", labels_key=job["label_key"])
+    labeller.train(None if ours else 20, **options)
+    mapped = scanvi.load_query_data(query, labeller)
+    mapped.train(
+        **options, **({} if ours else {"max_epochs": 100, "plan_kwargs": {"weight_decay": 0}})
+    )
+    predicted = mapped.predict()
+    result = {"seconds": time.time() - job["start"]}
+
+    from sklearn.metrics import f1_score, roc_auc_score
+    from sklearn.neighbors import NearestNeighbors
+
+    def scores(model: Any, predicted: np.ndarray, suffix: str = "") -> dict:
+        z = np.vstack([model.get_latent_representation(), labeller.get_latent_representation()])
+        near = NearestNeighbors(n_neighbors=30).fit(z).kneighbors()[1][: len(query)]
+        f1 = f1_score(truth, predicted, labels=np.unique(truth), average="macro")
+        return {
+            f"accuracy{suffix}": np.mean(predicted == truth),
+            f"macro_f1{suffix}": f1,
+            f"neighbours_in_reference{suffix}": np.mean(near >= len(query)),
+        }
+
+    result |= scores(mapped, predicted) | {"perfect_mixing": len(reference) / len(adata)}
+    if ours:
+        untrained = scanvi.load_query_data(query, labeller)
+        result |= scores(untrained, untrained.predict(), "_before")
+        novelty, new = mapped.get_novelty().to_numpy(), truth == job["left_out"]
+        result["known_flagged"] = np.mean(novelty[~new] > 0)
+        if new.any():
+            doubt = -mapped.predict(soft=True).max(axis=1)
+            result |= {"new_cells": float(new.sum()), "new_flagged": np.mean(novelty[new] > 0)}
+            result["novelty_auroc"] = roc_auc_score(new, novelty)
+            result["probability_auroc"] = roc_auc_score(new, doubt)
+    return result
+
+
 def neighbour_scores(z: np.ndarray, labels: np.ndarray) -> dict:
     from sklearn.metrics import balanced_accuracy_score
     from sklearn.neighbors import KNeighborsClassifier
@@ -240,5 +287,7 @@ def environment(library: str) -> dict:
 
 if __name__ == "__main__":
     job = json.loads(sys.argv[1])
-    result = {"fit": fit, "step": step, "atlas": atlas, "outputs": outputs}[job["task"]](job)
+    result = {"fit": fit, "step": step, "atlas": atlas, "outputs": outputs, "annotate": annotate}[
+        job["task"]
+    ](job)
     print(json.dumps(result | {"environment": environment(job["library"])}, default=float))

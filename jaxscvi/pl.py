@@ -68,7 +68,7 @@ def embedding(adata: AnnData, color: str, basis: str | None = None, ax: Axes | N
 
 
 def volcano(
-    table: pd.DataFrame, group: Any = None, n_labels: int = 8, ax: Axes | None = None
+    table: pd.DataFrame, group: Any = None, n_labels: int = 5, ax: Axes | None = None
 ) -> Axes:
     """Evidence against fold change, for one comparison.
 
@@ -79,7 +79,7 @@ def volcano(
     group
         The `group1` to show, if the table has several.
     n_labels
-        How many of the called genes to name.
+        How many of the called genes with the largest change to list, on each side.
     """
     if "lfc_mean" not in table:
         raise ValueError('A volcano plot needs fold changes: use mode="change".')
@@ -92,18 +92,16 @@ def volcano(
     ax = _axes(ax, "log2 fold change", "-log10 P(no change), up to 12")
     for chosen, colour, label in ((~called, "0.7", "not called"), (called, "C3", "called")):
         ax.scatter(rows.lfc_mean[chosen], evidence[chosen], 6, colour, linewidths=0, label=label)
-    named = np.flatnonzero(called)[np.argsort(-rows.lfc_mean.abs().to_numpy()[called])[:n_labels]]
-    named = named[np.argsort(rows.lfc_mean.to_numpy()[named])]
-    for place, i in zip(np.linspace(0.05, 0.95, len(named)), named, strict=True):
-        # The strongest genes share the ceiling, so their names are spread out above it.
-        ax.annotate(
-            rows.index[i], (rows.lfc_mean.iloc[i], evidence.iloc[i]), (place, 0.83),
-            textcoords="axes fraction", rotation=60, fontsize=7, ha="center",
-            arrowprops={"arrowstyle": "-", "linewidth": 0.3, "relpos": (0.5, 0)}, **_PLAIN,
-        )  # fmt: skip
-    ax.set_ylim(-0.3, 1.35 * max(evidence.max(), 2))
+    # The strongest genes share the ceiling, so their names are listed rather than placed.
+    changes = rows.lfc_mean[called]
+    lists = {"left": -changes[changes < 0], "right": changes[changes > 0]}
+    for (side, sizes), x in zip(lists.items(), (0.02, 0.98), strict=True):
+        names = "\n".join(sizes.nlargest(n_labels).index)
+        ax.text(x, 0.02, names, ha=side, va="bottom", size=7, transform=ax.transAxes, **_PLAIN)
+    reach = 1.4 * max(rows.lfc_mean.abs().max(), 0.5)
+    ax.set(xlim=(-reach, reach), ylim=(-0.3, 1.2 * max(evidence.max(), 2)))
     ax.set_title(rows.comparison.iloc[0], **_PLAIN)
-    ax.legend(frameon=False, loc="lower right", fontsize=8)
+    ax.legend(frameon=False, loc="upper center", ncols=2, fontsize=8, markerscale=2)
     return ax
 
 
@@ -128,7 +126,7 @@ def zeros(model: Any, ax: Axes | None = None) -> Axes:
     for cause, shares in causes.items():
         ax.scatter(checks.observed_mean, shares, 6, linewidths=0, label=f"from {cause}")
     ax.set_xscale("log")
-    ax.legend(frameon=False)
+    ax.legend(frameon=False, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, markerscale=2)
     return ax
 
 

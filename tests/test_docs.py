@@ -24,7 +24,9 @@ def test_links_lead_somewhere():
 
 
 @pytest.mark.filterwarnings("ignore:FigureCanvasAgg")
-def test_the_notebook_runs():
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda p: p.stem)
+def test_notebooks_run(path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     matplotlib.use("agg")
-    cells = json.loads((ROOT / "notebooks" / "quickstart.ipynb").read_text())["cells"]
+    cells = json.loads(path.read_text())["cells"]
     exec("\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"), {})

@@ -21,11 +21,13 @@ class Finding(NamedTuple):
 
 
 def convergence(history: dict[str, pd.DataFrame], n_cells: int) -> Finding:
-    """Whether the loss had stopped falling."""
+    """Whether the loss had stopped falling: that of held-out cells, if there were any."""
     topic = "Convergence"
     if not history:
         return Finding(topic, None, "The model has no history of training.")
     loss = np.ravel(history["elbo_train"])
+    if "elbo_validation" in history and history["elbo_validation"].notna().all(axis=None):
+        loss = np.ravel(history["elbo_validation"])
     if len(loss) < 10 and len(loss) * n_cells >= 10**6:
         text = (
             f"{len(loss)} epoch(s) of {n_cells:,} cells is a long run, but too few to show a trend."
@@ -39,7 +41,7 @@ def convergence(history: dict[str, pd.DataFrame], n_cells: int) -> Finding:
     if fall > 0.01:
         return Finding(topic, False, f"{text}, so it was still falling. Train for longer.")
     if fall < -0.01:
-        return Finding(topic, False, f"{text}, so it was rising. Lower the learning rate.")
+        return Finding(topic, False, f"{text}, so it was rising. Train for fewer epochs.")
     return Finding(topic, True, f"Training converged. {text}.")
 
 

@@ -121,8 +121,9 @@ def _markers(markers: pd.DataFrame) -> list[str]:
 
 
 def top_markers(markers: pd.DataFrame, n: int) -> dict[str, list[str]]:
-    """For each group, the `n` called genes with the highest lower bound on their rise."""
+    """For each group, the `n` called genes with the surest rise, of those in a tenth of its cells."""
     raised = markers.filter(like="is_de_fdr").iloc[:, 0] & (markers.lfc_mean > 0)
+    raised &= markers.non_zeros_proportion1 >= 0.1
     return {
         str(group): list(markers[raised & (markers.group1 == group)].nlargest(n, "lfc_lower").index)
         for group in markers.group1.unique()

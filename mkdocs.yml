@@ -1,0 +1,42 @@
+site_name: jaxscvi
+site_description: scVI in JAX
+strict: true
+theme:
+  name: readthedocs
+  highlightjs: false  # It would be fetched from elsewhere.
+markdown_extensions: [tables, fenced_code, {toc: {permalink: true}}]
+validation: {anchors: warn, omitted_files: warn, unrecognized_links: warn}
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            docstring_style: numpy
+            docstring_section_style: list
+            # The docstrings give shapes in prose, and types in the signature.
+            docstring_options: {warnings: false}
+            show_root_heading: true
+            show_source: false
+            show_bases: false
+            heading_level: 3
+            filters: ["!^_", "!^from_contents$"]
+nav:
+  - Install: index.md
+  - Guides:
+      - guide.md
+      - command.md
+      - differential-expression.md
+      - annotation.md
+      - scale.md
+      - jax.md
+      - from-scvi-tools.md
+  - Evidence:
+      - performance.md
+      - reproduction.md
+  - Reference:
+      - model.md
+      - api.md
+      - saved-models.md
+      - limits.md
+      - code.md
