@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+import warnings
 from collections.abc import Iterable
 from contextlib import nullcontext
 from pathlib import Path
@@ -35,8 +36,12 @@ def check_target(path: Path, overwrite: bool, n_bytes: int = 0) -> None:
 
 
 def writable(table: pd.DataFrame) -> pd.DataFrame:
-    """`table`, with text categories for the columns of mixed types that joining files can leave."""
-    mixed = [name for name, values in table.items() if values.dtype == object]
+    """`table`, with text categories for dates and for columns of mixed types."""
+    mixed = [
+        name
+        for name, values in table.items()
+        if values.dtype == object or values.dtype.kind in "mM"
+    ]
     return table.assign(**{name: read_labels(table, name, allow_missing=True) for name in mixed})
 
 
@@ -57,7 +62,9 @@ def write(path: Path, annotations: anndata.AnnData, blocks: Iterable[Any]) -> No
         ) as root:
             _write_matrix(root, annotations.shape, blocks)
         if as_zarr:
-            zarr.consolidate_metadata(str(draft))
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Consolidated metadata")  # anndata relies on it.
+                zarr.consolidate_metadata(str(draft))
         if path.is_dir():
             path.rename(Path(scratch) / "replaced")
         draft.replace(path)

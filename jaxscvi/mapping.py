@@ -13,7 +13,7 @@ from jaxscvi.data.dataset import Dataset
 from jaxscvi.data.fields import as_list
 from jaxscvi.data.files import Files, Source
 from jaxscvi.data.labels import given_labels
-from jaxscvi.data.schema import QUERY_KEY, Schema
+from jaxscvi.data.schema import QUERY_KEY, REFERENCE, Schema, digest
 from jaxscvi.messages import some
 
 logger = logging.getLogger("jaxscvi")
@@ -24,7 +24,7 @@ def extend_schema(reference: Schema, query: Source) -> Schema:
     absent = _absent_genes(pd.Index(reference.genes), query)
     fields, levels = reference.fields, dict(reference.levels)
     if fields.batch_key is None:
-        fields, levels[QUERY_KEY] = replace(fields, batch_key=QUERY_KEY), ["reference"]
+        fields, levels[QUERY_KEY] = replace(fields, batch_key=QUERY_KEY), [REFERENCE]
     if fields.batch_key == QUERY_KEY and QUERY_KEY not in query.obs:
         n_before = len(levels[QUERY_KEY])
         query.obs[QUERY_KEY] = "query" if n_before == 1 else f"query{n_before}"
@@ -48,6 +48,14 @@ def extend_schema(reference: Schema, query: Source) -> Schema:
             logger.warning(message, some(lacking))
     padded = reference.padded_genes | {batch: absent for batch in batches if absent}
     return replace(reference, fields=fields, levels=levels, padded_genes=padded)
+
+
+def remember(schema: Schema, query: Dataset) -> None:
+    """Let `schema` know a query of one batch again if it comes without its mark."""
+    codes = np.unique(query.covariates.batch)
+    if schema.fields.batch_key == QUERY_KEY and len(codes) == 1:
+        hashes = [digest(query.names), digest(query.facts.checksum)]
+        schema.marked_queries = schema.marked_queries | {schema.batches[codes[0]]: hashes}
 
 
 def _absent_genes(genes: pd.Index, query: Source) -> list[str]:

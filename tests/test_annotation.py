@@ -157,13 +157,17 @@ def test_mapping_mixes_the_query_in_and_a_second_query_leaves_the_first_alone(
     )
 
 
-def test_a_reference_without_batches_takes_a_query(adata, train):
+def test_a_reference_without_batches_takes_a_query(adata, train, write, caplog):
     model, query = train(adata, batch_key=None), adata[:200].copy()
-    mapped = SCVI.load_query_data(query, model)
+    path, mapped = write(query), SCVI.load_query_data(query, model)
     mapped.train(3, **QUIET)
     before = model.get_latent_representation()
     np.testing.assert_array_equal(mapped.get_latent_representation(adata), before)
-    assert not np.allclose(mapped.get_latent_representation(query.copy()), before[:200])
+    assert "count as the reference" in caplog.text
+    adapted = mapped.get_latent_representation()
+    assert not np.allclose(adapted, before[:200])
+    for again in (query.copy(), path):
+        np.testing.assert_array_equal(mapped.get_latent_representation(again), adapted)
 
 
 def test_missing_genes_count_as_zeros_for_the_query_alone(scvi, reference, query, caplog):

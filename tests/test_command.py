@@ -77,6 +77,26 @@ def test_embed_de_and_annotate(fitted, tmp_path):
     assert SCANVI.load(tmp_path / "model").schema.batches == ["batch0", "batch1", "batch2"]
 
 
+def test_known_and_new_batches_ensembl_ids_and_a_name_that_clashes(fitted, write, tmp_path, caplog):
+    folder, adata = fitted
+    model, cells = folder / "out" / "model", adata.copy()
+    cells.var["gene_ids"], cells.var_names = cells.var_names, [f"symbol{i}" for i in range(150)]
+    cells.obsm["X_scVI"] = np.ones((900, 2))
+    run("embed", model, write(cells), "-o", tmp_path / "mixed")
+    result, fit = (
+        anndata.read_h5ad(p / "result.h5ad") for p in (tmp_path / "mixed", folder / "out")
+    )
+    np.testing.assert_array_equal(result[fit.obs_names].obsm["X_scVI"], fit.obsm["X_scVI"])
+    assert result.obsm["X_scVI_input"].shape == (900, 2)
+    assert "has the batch(es) 'batch0', 'batch1' already" in caplog.text
+
+    same_name = adata[adata.obs.batch == "batch2"].copy()
+    same_name.obs["batch"], same_name.X[0] = "batch0", 0
+    run("annotate", model, write(same_name), "-o", tmp_path)
+    assert SCANVI.load(tmp_path / "model").schema.batches[-1] == "batch0-query"
+    assert pd.read_csv(tmp_path / "labels.csv").unlike_reference[0]
+
+
 def test_a_large_input_streams_and_trains_on_variable_genes(write, tmp_path, monkeypatch):
     monkeypatch.setattr(inputs, "STREAMED_ENTRIES", 0)
     monkeypatch.setattr(stream, "IN_MEMORY_ENTRIES", 0)
@@ -105,6 +125,7 @@ def test_bad_input_gets_one_line_and_code_2(fitted, adata, write, capsys, tmp_pa
         ),
         (["fit", write(adata), *out], "pass --layer counts"),
         (["fit", write(adata), "--layer", "counts", "--groupby", "celltype", *out], "'cell_type'"),
+        (["fit", shutil.copy(table, tmp_path / "cut.h5ad"), *out], "truncated"),
         (["fit", tmp_path / "absent.h5", *out], "does not exist"),
         (["embed", tmp_path, table, *out], "not the folder of a saved model"),
     ):

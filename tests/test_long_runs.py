@@ -11,6 +11,7 @@ from pathlib import Path
 import chex
 import jax
 import numpy as np
+import optax
 import pandas as pd
 import pytest
 
@@ -136,6 +137,18 @@ def test_a_checkpoint_of_another_run_is_refused(adata, tmp_path):
     ):
         with pytest.raises(ValueError, match=f"another run, which differs in its {part}"):
             model.train(epochs, checkpoint_dir=tmp_path)
+
+
+def test_a_checkpoint_knows_its_optimiser_and_serves_a_second_stage(adata, tmp_path):
+    def two_stages(rate):
+        model = SCVI(adata, batch_key="batch")
+        for optimizer in (optax.sgd(rate), None):
+            model.train(2, optimizer=optimizer, checkpoint_dir=tmp_path, **QUIET)
+        return model
+
+    chex.assert_trees_all_equal(two_stages(1e-4).variables, two_stages(1e-4).variables)
+    with pytest.raises(ValueError, match="differs in its settings"):
+        two_stages(1e-3)
 
 
 def test_devices_must_be_devices(adata):

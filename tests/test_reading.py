@@ -62,6 +62,10 @@ def test_tables_as_people_save_them(
         (b"x,0,0,1\ny,3,4,1\nz,1,1,1", "header .* holds counts"),
         (b",gene1,gene2,gene3\nx,1,-2,0\ny,3,4,0", "t.csv.*negative"),
         (",a,b\nx,1,2".encode("utf-16"), "not UTF-8"),
+        (b";a;b\nx;1.400;2\ny;3;4", "Line 2 .* '1.400', where the point may mark thousands"),
+        (b"g,a,b\n,1,2\ny,3,4", "first column .* lacks 1 of its names"),
+        (b"g,a,b,\nx,1,2,3\ny,3,4,7", "last column .* has no name"),
+        (f"g,entrez,{','.join(f'cell{i}' for i in range(10))}\nx{',1' * 11}".encode(), "'entrez'"),
         (b"", "t.csv"),
     ],
 )
@@ -71,8 +75,8 @@ def test_tables_that_are_ambiguous_or_wrong(content, message, tmp_path):
         inputs.read([tmp_path / "t.csv"])
 
 
-def test_the_flag_settles_the_layout_and_repeated_names_get_a_suffix(tmp_path, caplog):
-    (tmp_path / "t.csv").write_text(",a,b\nx,1,2\nx,3,4")
+def test_the_flag_settles_the_layout_totals_go_and_repeats_get_a_suffix(tmp_path, caplog):
+    (tmp_path / "t.csv").write_text(",a,b,Sum\nx,1,2,3\nx,3,4,7\nTOTAL,4,6,10")
     adata = inputs.read([tmp_path / "t.csv"], genes_in="rows").adata
     assert adata.to_df().to_dict("list") == {"x": [1, 2], "x-1": [3, 4]}
     assert "repeats the gene name(s) 'x'" in caplog.text
@@ -96,6 +100,20 @@ def test_matrix_market_folders(tmp_path, caplog):
         inputs.read([tmp_path])
     assert inputs.read([tmp_path / "GSM2_matrix.mtx"]).adata.shape == (3, 4)
     assert "leaving out 1 features of 'Antibody Capture'" in caplog.text
+
+
+def test_upper_case_folders_with_dots_and_float16(tmp_path, write):
+    folder = matrix_market(tmp_path / "dose_0.5uM")
+    (folder / "MATRIX.MTX.GZ").write_bytes(gzip.compress((folder / "matrix.mtx").read_bytes()))
+    (folder / "matrix.mtx").unlink()
+    half = anndata.AnnData(pd.DataFrame(COUNTS, CELLS, GENES, np.float16))
+    half.obs["barcode"] = half.obs_names = half.obs_names.rename("barcode")
+    found = inputs.read([write(half), folder])
+    assert list(found.origin.unique()) == ["cells", "dose_0.5uM"]
+    found.write(tmp_path / "out.h5ad")
+    np.testing.assert_array_equal(
+        anndata.read_h5ad(tmp_path / "out.h5ad").X.toarray(), [*COUNTS] * 2
+    )
 
 
 def hdf5(path, genomes, shape=(5, 3)):
@@ -148,7 +166,9 @@ def test_several_inputs_keep_every_cell_gene_and_count(write, streamed, monkeypa
 
 def test_metadata_is_joined_by_barcode(tmp_path, caplog):
     path, obs = tmp_path / "obs.csv", pd.DataFrame(index=CELLS)
-    path.write_text(f"Cells\n\nlane;Barcode;age\n01;{CELLS[2]};40\n1;{CELLS[0]};NA\n2;other;3\n")
+    path.write_text(
+        f"Table S1; cells\n\n;;Donor\nlane;Barcode;age\n01;{CELLS[2]};40\n1;{CELLS[0]};NA\n2;other;3\n"
+    )
     cell_table.join(path, obs)
     assert obs.astype(str).fillna("nan").to_dict("list") == {
         "lane": ["1", "nan", "01"],

@@ -58,6 +58,13 @@ def test_every_output_is_that_of_scvi_tools(name, cells):
         same(model.predict(soft=True)[["T", "B", "NK"]], "probabilities")
 
 
+def test_a_model_of_an_early_version(cells):
+    model, recorded = load("1.0.4/scanvi", cells), np.load(FOLDER / "1.0.4" / "outputs.npz")
+    np.testing.assert_allclose(model.get_latent_representation(), recorded["scanvi/z"], atol=1e-5)
+    probabilities = model.predict(soft=True)[["T", "B", "NK"]]
+    np.testing.assert_allclose(probabilities, recorded["scanvi/probabilities"], atol=1e-5)
+
+
 @pytest.mark.parametrize("name", ["deep", "scanvi"])
 def test_an_opened_model_tests_takes_a_query_and_saves(name, cells, tmp_path):
     model = load(name, cells)

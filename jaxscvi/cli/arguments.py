@@ -44,7 +44,9 @@ def parser() -> argparse.ArgumentParser:
         if name not in ("fit", "demo"):
             made.add_argument("model", type=Path, help="a model saved by jaxscvi or scvi-tools")
             made.add_argument(
-                "--as-query", action="store_true", help="adapt a model without batches to the input"
+                "--as-query",
+                action="store_true",
+                help="the cells are a new batch, whatever its name",
             )
         if name != "demo":
             _add_inputs(made)

@@ -2,7 +2,6 @@
 
 import argparse
 import itertools
-import json
 import logging
 import time
 from pathlib import Path
@@ -55,7 +54,7 @@ def _run(inputs: Inputs, arguments: argparse.Namespace) -> pd.DataFrame:
     start, folder, obs = time.perf_counter(), arguments.output, inputs.adata.obs
     require_whole("--seed", arguments.seed, 0)
     batch_key = _batch_key(inputs, arguments.batch_key)
-    if arguments.groupby is not None:
+    if arguments.groupby not in (None, "leiden"):
         column(obs, arguments.groupby)
     if arguments.labels_key is not None:
         learn_labels(
@@ -99,8 +98,7 @@ def _genes(inputs: Inputs, batch_key: str | None, n_genes: int | None, seed: int
         )
         counts = sparse.vstack(list(inputs.blocks(rows, "Choosing genes")), format="csr")
         counts = sparse.csr_matrix(counts[:, adata.var_names.get_indexer(genes)], dtype=np.float32)
-        if not np.isfinite(counts.data).all():
-            raise ValueError("The counts hold NaN or infinite values.")
+        counts.data[~np.isfinite(counts.data)] = 0  # The model will refuse them, with their place.
         batches = None if batch_key is None else adata.obs[batch_key].iloc[rows]
         sample = AnnData(counts, var=pd.DataFrame(index=genes))
         genes = analysis.variable_genes(sample, batches, n_genes or _VARIABLE_GENES)
@@ -138,17 +136,13 @@ def _write_results(inputs: Inputs, model: SCVI, arguments: argparse.Namespace) -
     z = np.asarray(model.get_latent_representation())
     logger.info("Laying out and clustering the cells.")
     umap, clusters = analysis.layout(z, model.get_total_counts() > 0, arguments.seed)
-    adata.obsm["X_scVI"], adata.obsm["X_umap"] = z, umap
-    steps.add_column(adata.obs, "leiden", clusters)
+    kept = steps.add_column(adata.obs, "leiden", clusters)
     adata.uns.pop("leiden_colors", None)
-    groupby = arguments.groupby or "leiden"
+    groupby = kept if arguments.groupby == "leiden" else arguments.groupby or "leiden"
     model.adata.obs[groupby] = adata.obs[groupby].array
+    steps.write_result(inputs, arguments, X_scVI=z, X_umap=umap)
 
     settings = {"command": arguments.command_line, "epochs": len(model.history["elbo_train"])}
-    options = {name: value for name, value in vars(arguments).items() if name != "command_line"}
-    adata.uns["jaxscvi"] = json.dumps(options | settings | page.versions(), default=str)
-    inputs.write(folder / "result.h5ad")
-
     markers = _markers(model, groupby)
     steps.write_table(markers, folder / "markers.csv", "gene")
 

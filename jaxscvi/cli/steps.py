@@ -1,6 +1,7 @@
 """What the commands share: reading their inputs, training, and writing into their folder."""
 
 import argparse
+import json
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ import pandas as pd
 from jaxscvi.data.stored import is_zarr
 from jaxscvi.messages import some
 from jaxscvi.read import cell_table, inputs
+from jaxscvi.report.page import versions
 
 logger = logging.getLogger("jaxscvi")
 
@@ -49,15 +51,25 @@ def read_inputs(arguments: argparse.Namespace, layer: str | None) -> inputs.Inpu
     return found
 
 
-def add_column(table: pd.DataFrame, name: str, values: Any) -> None:
-    """Add a column of results, and keep one of that name under another."""
+def add_column(table: Any, name: str, values: Any) -> str:
+    """Add a result to `obs`, `var` or `obsm`. Return the name under which the input's is kept."""
+    kept = name
     if name in table:
         kept = f"{name}_input"
         while kept in table:
             kept += "_"
-        logger.info("The input's column %r is kept as %r.", name, kept)
+        logger.info("The input's %r is kept as %r.", name, kept)
         table[kept] = table[name]
     table[name] = values
+    return kept
+
+
+def write_result(found: inputs.Inputs, arguments: argparse.Namespace, **embeddings: Any) -> None:
+    """Write result.h5ad, with `embeddings` in `obsm` and what reproduces the run in `uns`."""
+    for name, values in embeddings.items():
+        add_column(found.adata.obsm, name, values)
+    found.adata.uns["jaxscvi"] = json.dumps(vars(arguments) | versions(), default=str)
+    found.write(arguments.output / "result.h5ad")
 
 
 def train(model: Any, **options: Any) -> None:

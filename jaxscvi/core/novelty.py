@@ -11,6 +11,7 @@ from jaxscvi.core.posterior import encode, zero_probabilities
 from jaxscvi.core.vae import VAE, Variables
 
 UNLIKE = 0.0  # Above this, a cell is more surprising than those that the model itself draws.
+NO_COUNTS = 10.0  # The score of a cell that shows nothing to label it by.
 
 
 def surprises(vae: VAE, variables: Variables, key: Array, cells: Cells) -> tuple[Array, Array]:

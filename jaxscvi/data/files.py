@@ -1,5 +1,6 @@
 """Cells that stay on disk: their annotations, and which of them are in use."""
 
+import re
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
@@ -13,6 +14,7 @@ from jaxscvi.data.select import cell_positions, gene_positions
 from jaxscvi.data.stored import read_annotations
 from jaxscvi.messages import some
 
+_EXTENSION = re.compile(r"\.(h5ad|zarr|h5|hdf5|mtx|csv|tsv|txt|tab)(\.gz)?$", re.IGNORECASE)
 Paths = str | PathLike[str] | Sequence[str | PathLike[str]]
 
 
@@ -33,8 +35,8 @@ class Files:
     Parameters
     ----------
     paths
-        One path or several. With several, ``obs["file"]`` names each cell's file, unless the files
-        have such a column.
+        One path or several. ``obs["file"]`` names each cell's file, unless the files have such
+        a column.
     cells
         Those to use: positions, names or a mask over all the files' cells. By default all.
     genes
@@ -61,7 +63,7 @@ class Files:
                 except ValueError as error:
                     raise ValueError(f"In {path}: {error}") from error
             self.parts.append(Part(path, (len(obs), len(var)), columns))
-            if len(files) > 1 and "file" not in obs:
+            if "file" not in obs:
                 obs["file"] = pd.Categorical([name]).repeat(len(obs))
             frames.append(obs)
         obs = frames[0] if len(frames) == 1 else pd.concat(frames)
@@ -114,7 +116,7 @@ def short_names(paths: Sequence[Path]) -> list[str]:
     """Distinct names for the files: without extensions, and with their folders only if needed."""
     if len({path.resolve() for path in paths}) < len(paths):
         raise ValueError(f"A file is given twice among {some(paths)}.")
-    stems = [Path(path.name.removesuffix(".gz")).stem for path in paths]
+    stems = [_EXTENSION.sub("", path.name or path.resolve().name) for path in paths]
     if len(set(stems)) == len(paths):
         return stems
     parts = [path.absolute().parts for path in paths]

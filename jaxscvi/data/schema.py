@@ -1,5 +1,6 @@
 """What a model knows of its data: the genes, every label, and how to encode more."""
 
+import logging
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Self
@@ -21,7 +22,8 @@ from jaxscvi.messages import require_choice, some
 
 MAX_LEVELS = 10_000
 # The column that tells queries from a reference that had no batch column. Blank is the reference.
-QUERY_KEY = "jaxscvi_batch"
+QUERY_KEY, REFERENCE = "jaxscvi_batch", "reference"
+logger = logging.getLogger("jaxscvi")
 
 
 @dataclass
@@ -38,6 +40,9 @@ class Schema:
         scANVI's cell types, in the order of their codes.
     padded_genes
         For each batch of a query that lacked some of the genes, those genes. They count as zeros.
+    marked_queries
+        For each query that was marked in `QUERY_KEY`, hashes of its cells' names and counts. A file
+        cannot keep the mark, so it is known by these.
     """
 
     fields: Fields
@@ -46,6 +51,7 @@ class Schema:
     moments: dict[str, list[float]]
     labels: list[str] = field(default_factory=list)
     padded_genes: dict[str, list[str]] = field(default_factory=dict)
+    marked_queries: dict[str, list[str]] = field(default_factory=dict)
 
     @classmethod
     def learn(cls, adata: Source, fields: Fields) -> Self:
@@ -157,10 +163,30 @@ class Schema:
         """
         fields, obs = self.fields, adata.obs
         _require_cells_and_genes(adata.n_obs, len(self.genes))
-        if fields.batch_key is None or (fields.batch_key == QUERY_KEY and QUERY_KEY not in obs):
+        if fields.batch_key == QUERY_KEY and QUERY_KEY not in obs:
+            return self._encode_unmarked(adata, shared)
+        if fields.batch_key is None:
             batch = np.zeros(len(obs), np.int32)
         else:
             batch = self._codes(obs, fields.batch_key)
+        return self._encode(adata, batch, shared)
+
+    def _encode_unmarked(self, adata: Source, shared: bool) -> Dataset:
+        names, zeros = digest(adata.obs_names), np.zeros(adata.n_obs, np.int32)
+        for label, (its_names, its_counts) in self.marked_queries.items():
+            if names == its_names:
+                data = self._encode(adata, zeros + self.batches.index(label), shared)
+                if digest(data.facts.checksum) == its_counts:
+                    return data
+        logger.warning(
+            "These cells have no column %r, so they count as the reference. Set it to %s for "
+            "cells of a query, and to %r for the rest.",
+            QUERY_KEY, some(self.batches[1:]), REFERENCE,
+        )  # fmt: skip
+        return self._encode(adata, zeros, shared)
+
+    def _encode(self, adata: Source, batch: np.ndarray, shared: bool) -> Dataset:
+        fields, obs = self.fields, adata.obs
         categorical = [self._codes(obs, key) for key in fields.categorical_covariate_keys]
         continuous = [
             (read_numbers(obs, key) - self.moments[key][0]) / self.moments[key][1]
@@ -203,6 +229,11 @@ class Schema:
                 "use load_query_data(adata, model), then train()."
             )
         return np.append(codes, 0)[labels.codes].astype(np.int32)
+
+
+def digest(values: Any) -> str:
+    """A short hash of names or numbers, in any order."""
+    return f"{pd.util.hash_array(np.asarray(values)).sum():016x}"
 
 
 def _require_cells_and_genes(n_cells: int, n_genes: int) -> None:

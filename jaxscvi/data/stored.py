@@ -24,6 +24,10 @@ MAX_CSC_ENTRIES = 2**28
 _GAP = 64
 
 
+class DamagedFile(OSError, ValueError):
+    """A fault of the input, though it shows as a failed read."""
+
+
 @contextmanager
 def opened(path: Path) -> Iterator[Any]:
     """The root group. No handle outlives a read, so the file is never left locked."""
@@ -41,7 +45,7 @@ def opened(path: Path) -> Iterator[Any]:
     except PermissionError:
         raise
     except (OSError, KeyError, IndexError, RuntimeError, ValueError) as error:
-        raise OSError(
+        raise DamagedFile(
             f"{path} cannot be read as an h5ad file or a Zarr store: it may be truncated or "
             f"damaged. Copy or write it again. ({error})"
         ) from error
@@ -113,6 +117,7 @@ class StoredMatrix:
                 self.shape, layout = matrix.shape, getattr(matrix, "format", "dense")
                 values = matrix if layout == "dense" else root[self.key]["data"]
                 self.n_stored, self.dtype = math.prod(values.shape), values.dtype
+                self.dtype = np.dtype(np.float32) if self.dtype == np.float16 else self.dtype
                 if layout != "dense" and path.is_dir():
                     _require_all_chunks(root[self.key])
         if not found:

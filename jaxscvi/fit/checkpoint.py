@@ -14,7 +14,6 @@ import numpy as np
 from jaxscvi import core, store
 
 logger = logging.getLogger("jaxscvi")
-MANIFEST = "checkpoint.json"
 
 
 @dataclass
@@ -37,18 +36,24 @@ def fingerprint(*parts: Any) -> str:
 
 
 class Checkpoints:
-    """The last checkpoint of one run, which `identity` describes, in a folder."""
+    """The last checkpoint of one run, which `identity` describes, in a folder.
 
-    def __init__(self, folder: Path, identity: dict[str, str], seconds: float) -> None:
+    Its name follows from the weights that the run starts from, so stages can share a folder.
+    """
+
+    def __init__(self, folder: Path, start: Any, identity: dict[str, str], seconds: float) -> None:
+        self.name = (
+            "checkpoint.json" if start is None else f"checkpoint-{fingerprint(start)[:8]}.json"
+        )
         folder.mkdir(parents=True, exist_ok=True)
         self.folder, self.identity, self.seconds = folder, identity, seconds
         self._written_at = -math.inf  # The first comes early, to show a folder that cannot be used.
 
     def resume(self, fresh: Progress) -> Progress:
         """The checkpoint in the folder, or else `fresh`."""
-        if not (self.folder / MANIFEST).exists():
+        if not (self.folder / self.name).exists():
             return fresh
-        found, arrays = store.read(self.folder, MANIFEST)
+        found, arrays = store.read(self.folder, self.name)
         changed = [part for part in self.identity if found["run"].get(part) != self.identity[part]]
         if changed:
             raise ValueError(
@@ -70,13 +75,13 @@ class Checkpoints:
         description = {key: getattr(progress, key) for key in ("legs_done", "figures", "records")}
         arrays = {"state": leaves, "best": progress.best or {}}
         try:
-            store.write(self.folder, description | {"run": self.identity}, arrays, True, MANIFEST)
+            store.write(self.folder, description | {"run": self.identity}, arrays, True, self.name)
         except OSError as error:
             raise OSError(
                 f"A checkpoint could not be written in {self.folder}: {error}. The one before it "
                 "is whole. Make room, and repeat the call to go on."
             ) from error
         self._written_at = time.monotonic()
-        for name in (MANIFEST, "weights-*"):  # What a kill during a write left behind.
+        for name in (self.name, "weights-*"):  # What a kill during a write left behind.
             for partial in self.folder.glob(f".{name}.*.partial"):
                 partial.unlink()

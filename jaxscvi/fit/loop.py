@@ -1,6 +1,7 @@
 """The loop of a training run: legs, epochs, early stopping and the progress bar."""
 
 import logging
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -57,7 +58,7 @@ def run(
         identity = _identity(progress.state, variables, feed, plan, n_epochs)
         if plan.checkpoint_dir is not None:
             folder = Path(plan.checkpoint_dir).expanduser()
-            checkpoints = Checkpoints(folder, identity, plan.checkpoint_seconds)
+            checkpoints = Checkpoints(folder, variables, identity, plan.checkpoint_seconds)
             progress = checkpoints.resume(progress)
         if placement.n_processes > 1:
             multihost_utils.assert_equal(
@@ -144,13 +145,16 @@ def _identity(
     """What must be the same for two runs to be one."""
     settings = replace(plan, optimizer=None, penalties=(), devices=None, checkpoint_dir=None)
     settings = replace(settings, enable_progress_bar=True, checkpoint_seconds=0)
+    program = ""
+    if plan.optimizer is not None or plan.penalties:  # They are code: only their trace shows them.
+        blank = np.zeros((2, state.vae.config.n_genes), np.float32)
+        cells = feed.data.covariates.take(feed.rows[:2])._replace(counts=blank)
+        program = re.sub(r"0x[0-9a-f]+", "", str(jax.make_jaxpr(core.train_step)(state, cells)))
     return {
         "data": fingerprint(feed.data.facts.checksum, feed.data.covariates),
         "model": fingerprint(state.vae.config, start),
         "seed": fingerprint(state.key),
-        "settings": fingerprint(
-            settings, n_epochs, feed.leg_shape, state.optimizer_state, len(plan.penalties)
-        ),
+        "settings": fingerprint(settings, n_epochs, feed.leg_shape, state.optimizer_state, program),
     }
 
 

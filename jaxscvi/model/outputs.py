@@ -226,7 +226,8 @@ class Outputs(State):
     def get_novelty(self, adata: Data | None = None) -> pd.Series:
         """How unlike the reference each cell is. Above 0, do not trust its label.
 
-        One cell's counts say little, so the score is a mean over its neighbours in `adata`.
+        One cell's counts say little, so the score is a mean over its neighbours in `adata`. A
+        cell with no counts gets 10.
 
         Returns
         -------
@@ -238,7 +239,8 @@ class Outputs(State):
         surprises = job.collect(novelty.surprises, self._key)
         scores = np.asarray(novelty.novelty(self.vae, self.variables, self._key, *surprises))
         z = job.collect(core.encode).z_loc
-        return pd.Series(smoothed(scores, z), job.data.names, name="novelty")
+        scores = np.where(job.data.totals > 0, smoothed(scores, z), novelty.NO_COUNTS)
+        return pd.Series(scores, job.data.names, name="novelty")
 
     @suggesting_keywords
     def get_total_counts(self, adata: Data | None = None, indices: Any = None) -> np.ndarray:

@@ -1,5 +1,6 @@
 """`SCANVI`: `SCVI` with cell types."""
 
+import logging
 from dataclasses import replace
 from typing import Any, Self
 
@@ -15,6 +16,8 @@ from jaxscvi.data.files import Data, Source
 from jaxscvi.data.labels import label_codes, learn_labels
 from jaxscvi.messages import suggesting_keywords
 from jaxscvi.model.scvi import SCVI
+
+logger = logging.getLogger("jaxscvi")
 
 
 class SCANVI(SCVI):
@@ -38,6 +41,7 @@ class SCANVI(SCVI):
     """
 
     has_labels = True
+    _label: np.ndarray | None = None  # Copied like the counts, so that later edits cannot reach it.
 
     def __init__(
         self,
@@ -106,8 +110,6 @@ class SCANVI(SCVI):
         self.vae = self.vae.clone(config=config)
         self._label = label_codes(self.adata.obs, fields, labels)
 
-    _label: np.ndarray | None = None  # Copied like the counts, so that later edits cannot reach it.
-
     def _training_data(self) -> Dataset:
         data = super()._training_data()
         if self.vae.config.earlier_levels:
@@ -134,6 +136,8 @@ class SCANVI(SCVI):
         """
         job = self._job(adata, indices)
         probabilities, labels = job.collect(core.label_probabilities), self.schema.labels
+        if n_empty := np.count_nonzero(job.data.totals[job.rows] == 0):
+            logger.warning("%d cell(s) have no counts, so their labels mean nothing.", n_empty)
         if soft:
             return pd.DataFrame(probabilities, job.data.names[job.rows], labels)
         return np.array(labels, object)[probabilities.argmax(axis=1)]

@@ -140,13 +140,10 @@ class State:
             checkpoint_dir, checkpoint_seconds,
         )  # fmt: skip
         start, earlier = self._variables or self._start, self._records
-        if (
-            checkpoint_dir is not None
-            and self._unfinished
-            and self._unfinished[0] == checkpoint_dir
-        ):
+        folder = None if checkpoint_dir is None else Path(checkpoint_dir).expanduser().resolve()
+        if folder is not None and self._unfinished and self._unfinished[0] == folder:
             _, start, earlier = self._unfinished
-        self._unfinished = (checkpoint_dir, start, earlier)
+        self._unfinished = (folder, start, earlier)
         try:
             for variables, records in fit.run(
                 self.vae, start, self._training_data(), plan, self.seed, len(earlier)
@@ -266,4 +263,5 @@ class State:
         )
         model = cls.from_contents(saved.Contents(schema, vae, None, [], seed), source)
         model._variables = mapping.extend_variables(vae, variables, model._dataset(None))
+        mapping.remember(schema, model._dataset(None))
         return model

@@ -1,6 +1,7 @@
 """A table of cell metadata, joined by barcode."""
 
 import logging
+import re
 from pathlib import Path
 
 import pandas as pd
@@ -15,7 +16,8 @@ _MISSING = ("", "NA", "N/A", "#N/A", "NaN", "nan")
 def join(path: Path, obs: pd.DataFrame) -> None:
     """Add the table's columns to `obs`. Its barcodes may be in any column."""
     cells = set(obs.index)
-    header, rows = delimited.read(path, lambda row: not cells.isdisjoint(map(str.strip, row)))
+    forms = set(map(_form, obs.index[:: 1 + len(obs) // 1000]))
+    header, rows = delimited.read(path, lambda row: not forms.isdisjoint(map(_form, row)))
     names = pd.Index([name.strip() for name in header])
     if not cells.isdisjoint(names):
         raise ValueError(f"The --obs table {path} needs a header, and then a row for each cell.")
@@ -45,6 +47,11 @@ def join(path: Path, obs: pd.DataFrame) -> None:
             logger.warning("The column %r of %s replaces that of the input.", name, path)
         if name:
             obs[name] = _typed(values.mask(values.isin(_MISSING))).reindex(obs.index)
+
+
+def _form(name: str) -> str:
+    """What the names of cells have in common, whether or not the data hold that very cell."""
+    return re.sub(r"\d+", "0", re.sub(r"[ACGT]{8,}", "N", name.strip()))
 
 
 def _typed(values: pd.Series) -> pd.Series:

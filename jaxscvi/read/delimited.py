@@ -8,6 +8,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 _SAMPLED_LINES = 60
+_SEPARATORS = "\t;,| "  # In a tie the first wins, so that a decimal comma is not one.
 _QUOTED = re.compile('"[^"]*"|\'')
 Row = tuple[int, list[str]]
 
@@ -25,16 +26,29 @@ def read(path: Path, is_data: Callable[[list[str]], bool]) -> tuple[list[str], I
         raise ValueError(f"{path} needs a header and at least one row.")
     width = max(widths[len(top) // 2 :])
 
+    has_data = any(map(is_data, (fields for _, fields in top[len(top) // 2 :])))
+
     def is_header(i: int) -> bool:
-        if top[i][1][0].startswith("#"):
-            return widths[i] == width and is_data(top[i + 1][1])
-        return widths[i] >= max(2, width - 1) or (width == 2 and is_data(top[i + 1][1]))
+        fields = top[i][1]
+        if sum(bool(field.strip()) for field in fields) >= width and not fields[0].startswith("#"):
+            return True
+        wide_enough = widths[i] >= (width if fields[0].startswith("#") else width - 1)
+        return wide_enough and (is_data(top[i + 1][1]) or not has_data)
 
     start = next(filter(is_header, range(len(top) - 1)), None)
     if start is None:
-        raise ValueError(f"{path} has no header as wide as its rows, which have {width} fields.")
+        raise ValueError(
+            f"{path} has no header as wide as its rows, which have {width} fields, with the data "
+            "right below it."
+        )
     header = top[start][1][: widths[start]]
-    header = [""] * (width - len(header)) + header
+    if len(header) < width:
+        if len(top[start][1]) >= len(top[start + 1][1]):
+            raise ValueError(
+                f"The last column of {path} has no name. Name or delete it; or, if the header "
+                "lacks its first field instead, move the header one column to the right."
+            )
+        header = ["", *header]
     return header, _of_width(path, len(header), chain(top[start + 1 :], rows))
 
 
@@ -48,7 +62,9 @@ def _rows(path: Path) -> Iterator[Row]:
                 _QUOTED.sub("x", line.strip("\r\n")) for line in top if re.search(r"\w", line)
             ]
             sample = "\n".join(filled[max(len(filled) // 2, len(filled) - 10) :])
-            separator = csv.Sniffer().sniff(sample, delimiters=",;\t| ").delimiter
+            sniffer = csv.Sniffer()
+            sniffer.preferred = list(_SEPARATORS)
+            separator = sniffer.sniff(sample, _SEPARATORS).delimiter
             reader = csv.reader(chain(top, file), delimiter=separator, skipinitialspace=True)
             for fields in reader:
                 if any(map(str.strip, fields)):

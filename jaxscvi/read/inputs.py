@@ -49,20 +49,21 @@ class Inputs:
     layer: str | None
     matrices: Sequence[tuple[stored.StoredMatrix, pd.Index]] = ()
 
-    def for_model(self, genes: pd.Index | None = None) -> Source:
-        """The cells with those of `genes` that all inputs have, and with this very `obs`."""
-        genes = self.shared_genes if genes is None else genes.intersection(self.shared_genes)
+    def for_model(self, genes: pd.Index, names: pd.Index | None = None, rows: Any = None) -> Source:
+        """Some of the `shared_genes`, under these `names`, in the cells at `rows` or in all."""
+        names, obs = genes if names is None else names, self.adata.obs
         if not self.matrices:
             counts = self.adata.X[:, self.adata.var_names.get_indexer(genes)]
+            counts = counts if rows is None else counts[rows]
             layers = {} if self.layer is None else {self.layer: counts}
-            source: Any = AnnData(counts, var=pd.DataFrame(index=genes), layers=layers)
+            source: Any = AnnData(counts, var=pd.DataFrame(index=names), layers=layers)
         else:
-            source = Files([matrix.path for matrix, _ in self.matrices])
+            source = Files([matrix.path for matrix, _ in self.matrices], rows)
             source.parts = [
-                part._replace(columns=pd.Series(names.get_indexer(genes), genes))
-                for part, (_, names) in zip(source.parts, self.matrices, strict=True)
+                part._replace(columns=pd.Series(own.get_indexer(genes), names))
+                for part, (_, own) in zip(source.parts, self.matrices, strict=True)
             ]
-        source.obs = self.adata.obs
+        source.obs = obs if rows is None else obs.iloc[rows].copy()
         return source
 
     def blocks(self, rows: np.ndarray, task: str) -> Iterator[sparse.csr_array]:
@@ -94,8 +95,13 @@ def read(
 ) -> Inputs:
     """Read any mix of the known formats. Names that repeat are made unique."""
     names, kinds = short_names(paths), [kind_of(path) for path in paths]
-    if layer is not None and "anndata" not in kinds:
-        raise ValueError("--layer is for h5ad files and Zarr stores, and no input is one.")
+    for flag, value, kind, what in (
+        ("--layer", layer, "anndata", "an h5ad file or a Zarr store"),
+        ("--genes-in", genes_in, "table", "a table"),
+        ("--genome", genome, "hdf5", "a 10x .h5 file"),
+    ):
+        if value is not None and kind not in kinds:
+            raise ValueError(f"{flag} is for {what}, and no input is one.")
     matrices = [
         stored.StoredMatrix(path, layer)
         for path, kind in zip(paths, kinds, strict=True)
@@ -165,6 +171,8 @@ def _read_one(
         raise ValueError(f"In {path}: {damaged}{error}") from error
     if layer is not None:
         adata.X = adata.layers[layer]
+    if adata.X.dtype == np.float16:  # SciPy's sparse matrices cannot hold it.
+        adata.X = adata.X.astype(np.float32)
     return adata
 
 
@@ -173,6 +181,9 @@ def _make_unique(adata: AnnData, path: Path) -> None:
         if names.has_duplicates:
             message = "%s repeats the %s name(s) %s. The repeats get a suffix, such as -1."
             logger.warning(message, path, what, some(names[names.duplicated()].unique()))
+    for table in (adata.obs, adata.var):
+        if table.index.has_duplicates:
+            table.index.name = None  # A column of that name would no longer equal the index.
     adata.var_names_make_unique()
     adata.obs_names_make_unique()
 
@@ -202,6 +213,11 @@ def _joined(each: list[AnnData], names: list[str]) -> AnnData:
             "Barcodes repeat between the inputs, so each gets its input's name as a suffix."
         )
         obs.index = obs.index + "-" + np.repeat(names, [one.n_obs for one in each]).astype(object)
+        obs.index.name = None
+    if extras := {key for one in each for key in (*one.layers, *one.obsm) if key}:
+        logger.warning(
+            "Joining the inputs leaves their other matrices out: %s.", some(sorted(extras))
+        )
     joined = AnnData(None, export.writable(obs), export.writable(var))
     if each[0].X is not None:
         blocks = [

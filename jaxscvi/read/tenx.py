@@ -1,8 +1,9 @@
 """Cell Ranger's output: HDF5 files and Matrix Market folders."""
 
+import gzip
 import logging
 import re
-import warnings
+from io import BytesIO
 from pathlib import Path
 
 import h5py
@@ -29,15 +30,11 @@ def read_hdf5(path: Path, genome: str | None) -> AnnData:
         n_genes, n_cells = map(int, file[group]["shape"][:2])
         n_cells = max(n_cells, len(file[group]["barcodes"]))
         check_size(path, n_cells, n_genes, len(file[group]["data"]))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*names are not unique")  # They are made so later.
-        adata = scanpy.read_10x_h5(
-            path, genome=None if group == "matrix" else group, gex_only=False
-        )
-        adata = _gene_expression(path, adata)
-        if "genome" in adata.var and genome != "all":
-            chosen = _genome(path, list(adata.var.genome.unique()), genome, " or --genome all")
-            adata = adata[:, adata.var.genome == chosen].copy()
+    adata = scanpy.read_10x_h5(path, genome=None if group == "matrix" else group, gex_only=False)
+    adata = _gene_expression(path, adata)
+    if "genome" in adata.var and genome != "all":
+        chosen = _genome(path, list(adata.var.genome.unique()), genome, " or --genome all")
+        adata = adata[:, adata.var.genome == chosen].copy()
     return adata
 
 
@@ -53,7 +50,9 @@ def read_matrix_market(path: Path) -> AnnData:
     (matrix,) = found
     prefix = re.escape(MATRIX.sub(r"\1", matrix.name))
     barcodes, genes = (_names(matrix, prefix, kind) for kind in ("barcodes", "features|genes"))
-    n_genes, n_cells, n_entries = io.mminfo(matrix)[:3]
+    open_matrix = gzip.open if matrix.suffix.lower() == ".gz" else open
+    with open_matrix(matrix, "rb") as file:
+        n_genes, n_cells, n_entries = io.mminfo(BytesIO(file.read(2**16)))[:3]
     check_size(matrix, n_cells, n_genes, n_entries)
     if (n_genes, n_cells) != (len(genes), len(barcodes)):
         raise ValueError(
@@ -62,10 +61,9 @@ def read_matrix_market(path: Path) -> AnnData:
         )
     var = genes.iloc[:, :3].rename(columns={0: "gene_ids", 2: "feature_types"})
     var.index = (var.pop(1) if 1 in var else var.gene_ids).to_numpy()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*names are not unique")
-        obs = pd.DataFrame(index=barcodes[0].to_numpy())
-        return _gene_expression(path, AnnData(sparse.csr_matrix(io.mmread(matrix).T), obs, var))
+    with open_matrix(matrix, "rb") as file:
+        counts = sparse.csr_matrix(io.mmread(file).T)
+    return _gene_expression(path, AnnData(counts, pd.DataFrame(index=barcodes[0].to_numpy()), var))
 
 
 def _names(matrix: Path, prefix: str, kind: str) -> pd.DataFrame:

@@ -121,7 +121,7 @@ def _markers(markers: pd.DataFrame) -> list[str]:
 
 
 def top_markers(markers: pd.DataFrame, n: int) -> dict[str, list[str]]:
-    """For each group, the `n` called genes with the surest rise, of those in a tenth of its cells."""
+    """Each group's `n` called genes with the surest rise, of those in a tenth of its cells."""
     raised = markers.filter(like="is_de_fdr").iloc[:, 0] & (markers.lfc_mean > 0)
     raised &= markers.non_zeros_proportion1 >= 0.1
     return {
