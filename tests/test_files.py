@@ -61,6 +61,9 @@ def test_several_files_a_layer_and_subsets(adata, write):
     files = Files(paths)
     files.obs["half"] = np.arange(600) % 2
     assert SCVI(files, layer="counts", batch_key="half").schema.batches == ["0", "1"]
+    files.obs = files.obs.sort_values("half")
+    with pytest.raises(ValueError, match="no longer match the counts"):
+        SCVI(files, layer="counts")
 
 
 def test_a_view_of_a_backed_file_streams(adata, write):

@@ -166,9 +166,8 @@ def test_several_inputs_keep_every_cell_gene_and_count(write, streamed, monkeypa
 
 def test_metadata_is_joined_by_barcode(tmp_path, caplog):
     path, obs = tmp_path / "obs.csv", pd.DataFrame(index=CELLS)
-    path.write_text(
-        f"Table S1; cells\n\n;;Donor\nlane;Barcode;age\n01;{CELLS[2]};40\n1;{CELLS[0]};NA\n2;other;3\n"
-    )
+    top = "Table S1; cells\n\n;;Donor\nlane;Barcode;age\n"
+    path.write_text(f"{top}01;{CELLS[2]};40\n1;{CELLS[0]};NA\n2;other;3\n")
     cell_table.join(path, obs)
     assert obs.astype(str).fillna("nan").to_dict("list") == {
         "lane": ["1", "nan", "01"],

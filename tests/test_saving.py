@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from jaxscvi import SCVI
+from jaxscvi import SCANVI, SCVI
 
-FIXTURE = Path(__file__).parent / "saved" / "format1"
+FIXTURES = Path(__file__).parent / "saved"
 
 
 @pytest.fixture
@@ -39,16 +39,19 @@ def test_a_model_opens_without_its_data(adata, model, folder):
             call()
 
 
-def test_a_model_saved_in_format_1_still_gives_its_recorded_outputs():
-    recorded = json.loads((FIXTURE / "outputs.json").read_text())
-    model = SCVI.load(FIXTURE)
+@pytest.mark.parametrize(("name", "kind"), [("format1", SCVI), ("format2", SCANVI)])
+def test_a_model_saved_in_each_format_still_gives_its_recorded_outputs(name, kind):
+    recorded = json.loads((FIXTURES / name / "outputs.json").read_text())
+    model = kind.load(FIXTURES / name)
     obs = pd.DataFrame(recorded["obs"]).rename(index=str)
     cells = anndata.AnnData(
         np.array(recorded["counts"]), obs, pd.DataFrame(index=model.schema.genes)
     )
     np.testing.assert_allclose(model.get_latent_representation(cells), recorded["z"], atol=1e-4)
-    for name, values in model.get_likelihood_parameters(cells).items():
-        np.testing.assert_allclose(values, recorded[name], rtol=1e-3)
+    for parameter, values in model.get_likelihood_parameters(cells).items():
+        np.testing.assert_allclose(values, recorded[parameter], rtol=1e-3)
+    if kind is SCANVI:
+        np.testing.assert_allclose(model.predict(cells, soft=True), recorded["labels"], atol=1e-4)
 
 
 def test_overwriting_must_be_asked_for_and_spares_other_files(adata, train, folder):

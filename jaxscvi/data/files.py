@@ -45,7 +45,7 @@ class Files:
     Attributes
     ----------
     obs, uns
-        As in an AnnData. Changing them does not change the files.
+        As in an AnnData. Changing them does not change the files. The rows of `obs` must stay.
     """
 
     def __init__(self, paths: Paths, cells: Any = None, genes: Sequence[str] | None = None) -> None:
@@ -69,6 +69,7 @@ class Files:
         obs = frames[0] if len(frames) == 1 else pd.concat(frames)
         self.positions = cell_positions(cells, obs.index, "cells")
         self.obs = obs if cells is None else obs.iloc[self.positions].copy()
+        self.row_names = self.obs.index
         self.uns: dict[str, Any] = {}
 
     @classmethod
@@ -82,6 +83,7 @@ class Files:
         path = Path(adata.filename).absolute()
         files.parts = [Part(path, whole.shape, pd.Series(columns, adata.var_names))]
         files.positions, files.obs, files.uns = rows, adata.obs, adata.uns
+        files.row_names = adata.obs.index
         return files
 
     @property

@@ -15,20 +15,21 @@ def describe_normalisation(sample: csr_array) -> str | None:
     Each test here looks for a trace that only a normalisation leaves.
     """
     values = sample.data.astype(np.float64)
-    if np.array_equal(values, np.rint(values)):
+    fractions = values != np.rint(values)
+    if not fractions.any():
         return None
+    mostly_fractions = fractions.mean() > 0.9
     cells = [cell for cell in np.split(values, sample.indptr[1:-1]) if len(cell)]
     units = _units(cells)
     if _equal_totals(cells) or len(set(units)) > max(2, len(units) / 10):
         return "normalised for depth"
-    if not units and np.mean(values != np.rint(values)) > 0.9 and _own_value_of_one(cells):
+    if not units and mostly_fractions and _own_value_of_one(cells):
         return "normalised"
     if values.max() < _LARGEST_LOG and not units:
         for undo in _UNDO_LOG:
             undone = [undo(cell) for cell in cells]
             if _equal_totals(undone) or _units(undone):
                 return "log-normalised"
-        mostly_fractions = np.mean(values != np.rint(values)) > 0.9
         if mostly_fractions and _deeper_cells_are_lower(cells):
             return "log-normalised"
     if not units and _units([cell**2 for cell in cells]):

@@ -36,8 +36,11 @@ class StreamedCounts:
         match: Callable[[pd.Index], np.ndarray],
         shared: bool = False,
     ) -> None:
-        if len(files.obs) != len(files.positions):
-            raise ValueError("The rows of Files.obs changed. To pick cells, pass cells=.")
+        if not files.obs.index.equals(files.row_names):
+            raise ValueError(
+                "The rows of Files.obs changed, so they no longer match the counts. Add columns "
+                "with obs.join, and pick cells with cells=."
+            )
         self._matrices, self._columns, self._positions = [], [], files.positions
         for part in files.parts:
             self._matrices.append(StoredMatrix(part.path, layer))

@@ -56,10 +56,8 @@ class Feed:
             skipped_buffers, skip = divmod(skip, self.legs_per_buffer)
             yield from self._from_disk(islice(buffers, skipped_buffers, None), skip)
             return
-        shape, own = (
-            (self.legs_per_epoch, *self.leg_shape),
-            self.placement.own_share(self.leg_shape[1]),
-        )
+        shape = (self.legs_per_epoch, *self.leg_shape)
+        own = self.placement.own_share(self.leg_shape[1])
         epochs = (np.resize(rng.permutation(len(self.rows)), shape) for _ in range(n_epochs))
         everything = self._send_all() if self.dense_bytes <= device.dense_budget() else None
         for order in islice(chain.from_iterable(epochs), skip, None):
@@ -84,7 +82,8 @@ class Feed:
         pools: list[list[np.ndarray]] = [[] for _ in range(n_pools)]
         dealt = 0
         for stretch in np.array_split(self.rows, n_stretches):
-            sizes = np.bincount(np.arange(dealt, dealt := dealt + len(stretch)) % n_pools)
+            sizes = np.bincount((dealt + np.arange(len(stretch))) % n_pools)
+            dealt += len(stretch)
             order = rng.permutation(len(sizes))
             for pool, block in zip(order, np.split(stretch, sizes[order].cumsum()), strict=False):
                 pools[pool].append(block)

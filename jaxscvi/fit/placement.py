@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxscvi import device
+from jaxscvi import device, processes
 from jaxscvi.messages import require_choice
 
 
@@ -48,8 +48,7 @@ class Placement:
 
     def own_share(self, n: int) -> slice:
         """The part of `n` columns that falls to this process."""
-        rank = jax.process_index() if self.n_processes > 1 else 0
-        return slice(n * rank // self.n_processes, n * (rank + 1) // self.n_processes)
+        return processes.own_share(n) if self.n_processes > 1 else slice(0, n)
 
     def replicate(self, tree: Any) -> Any:
         """Put arrays that every process holds on every device."""

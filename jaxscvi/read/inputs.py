@@ -51,7 +51,8 @@ class Inputs:
 
     def for_model(self, genes: pd.Index, names: pd.Index | None = None, rows: Any = None) -> Source:
         """Some of the `shared_genes`, under these `names`, in the cells at `rows` or in all."""
-        names, obs = genes if names is None else names, self.adata.obs
+        names = genes if names is None else names
+        obs = self.adata.obs if rows is None else self.adata.obs.iloc[rows].copy()
         if not self.matrices:
             counts = self.adata.X[:, self.adata.var_names.get_indexer(genes)]
             counts = counts if rows is None else counts[rows]
@@ -63,7 +64,8 @@ class Inputs:
                 part._replace(columns=pd.Series(own.get_indexer(genes), names))
                 for part, (_, own) in zip(source.parts, self.matrices, strict=True)
             ]
-        source.obs = obs if rows is None else obs.iloc[rows].copy()
+            source.row_names = obs.index
+        source.obs = obs
         return source
 
     def blocks(self, rows: np.ndarray, task: str) -> Iterator[sparse.csr_array]:
