@@ -3,9 +3,8 @@
 The atlases are made by resampling and thinning nine tenths of the cells of FILE, sorted by batch
 and type. The other tenth scores the fit. They take 6 GiB in the output folder. The parts are
   sizes    each of --sizes, from process start to embedding
-  sorted   a sorted file streamed, against the same cells shuffled in memory, over three seeds
   batches  200,000 cells in 2,000 batches
-  million  1,000,000 cells by 720 genes
+  million  1,000,000 cells by 720 genes: sorted on disk, and shuffled in memory, with three seeds
   peer     the same with scvi-tools, which reads them into memory
 """
 
@@ -18,7 +17,7 @@ import harness
 import numpy as np
 from scipy import sparse
 
-PARTS = ("sizes", "sorted", "batches", "million", "peer")
+PARTS = ("sizes", "batches", "million", "peer")
 parser = harness.parser(__doc__)
 parser.add_argument("file", type=Path)
 parser.add_argument("--batch-key", default="batch")
@@ -77,13 +76,11 @@ def measure(name: str, files: dict[str, Path], **job: object) -> None:
 if "sizes" in args.parts:
     for size in args.sizes:
         measure(f"{size} cells", atlas(size))
-if "sorted" in args.parts:
+if "million" in args.parts:
     for seed in range(3):
-        measure(f"sorted on disk, seed {seed}", atlas(200_000), seed=seed)
-        measure(f"shuffled in memory, seed {seed}", atlas(200_000), seed=seed, in_memory=True)
+        measure(f"a million on disk, seed {seed}", atlas(10**6, 720), seed=seed)
+        measure(f"a million in memory, seed {seed}", atlas(10**6, 720), seed=seed, in_memory=True)
 if "batches" in args.parts:
     measure("2,000 batches", atlas(200_000), batch_key="lane")
-if "million" in args.parts:
-    measure("a million, jaxscvi", atlas(10**6, 720))
 if "peer" in args.parts and not args.no_peer:
     measure("a million, scvi-tools", atlas(10**6, 720), library="scvi", in_memory=True)
