@@ -135,7 +135,12 @@ def _scib(adata: anndata.AnnData, z: np.ndarray, unintegrated: np.ndarray) -> di
 
     cells = anndata.AnnData(z, adata.obs.copy(), obsm={"z": z, "before": unintegrated})
     scorer = Benchmarker(
-        cells, "batch", "cell_type", ["z"], pre_integrated_embedding_obsm_key="before"
+        cells,
+        "batch",
+        "cell_type",
+        ["z"],
+        pre_integrated_embedding_obsm_key="before",
+        progress_bar=False,
     )
     scorer.prepare(neighbor_computer=exact)
     scorer.benchmark()
