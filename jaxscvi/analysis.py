@@ -70,7 +70,7 @@ def layout(z: np.ndarray, usable: np.ndarray, seed: int) -> tuple[np.ndarray, pd
     distances, near = search.kneighbors()
     edges = np.column_stack([np.arange(len(chosen)).repeat(k), near.ravel()])
     graph = igraph.Graph(len(chosen), edges.tolist(), directed=True)
-    graph.es["weight"] = igraph.umap_compute_weights(graph, distances.ravel().tolist())[1]
+    graph.es["weight"] = igraph.umap_compute_weights(graph, distances.ravel().tolist())
     graph.to_undirected(combine_edges="max")
 
     # From a random start, UMAP can tear one population in two.

@@ -6,8 +6,9 @@ import numpy as np
 import optax
 import pytest
 from matplotlib.figure import Figure
+from sklearn.metrics import adjusted_rand_score
 
-from jaxscvi import SCVI, datasets, pl
+from jaxscvi import SCVI, analysis, datasets, metrics, pl
 from jaxscvi.report import findings
 
 QUIET = {"enable_progress_bar": False}
@@ -83,3 +84,13 @@ def test_plots_draw_their_data_on_the_given_axes(model):
         np.testing.assert_allclose(np.sort(found), np.sort(np.ravel(expected)), rtol=1e-6)
     with pytest.raises(ValueError, match="'type0', 'type1', 'type2'"):
         pl.volcano(table)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_umap_parts_groups_that_two_principal_components_cannot(seed):
+    labels = np.arange(600) % 10
+    z = np.random.default_rng(seed).normal(size=(600, 10)) + 6 * np.eye(10)[labels]
+    z[:3] = z[3]  # Equal cells are at distance 0.
+    umap, clusters = analysis.layout(z, np.ones(600, bool), seed)
+    assert metrics.silhouette(umap, labels) > 0.75
+    assert adjusted_rand_score(labels, clusters) > 0.95

@@ -109,6 +109,12 @@ def structure(fits: Fits) -> Rows:
             )
 
 
+def noise(fits: Fits) -> Rows:
+    for library in fits.libraries:
+        spread = fits.model(library, "noise")["z"].std(axis=0).mean()
+        yield "Spread of the embedding, against the prior's 1 ↓, noise", library, spread
+
+
 def _recall(z: np.ndarray, labels: pd.Series) -> float:
     return balanced_accuracy_score(labels, KNeighborsClassifier(15).fit(z, labels).predict(None))
 
@@ -232,6 +238,7 @@ ALL = {
         clustering,
         proteins,
         structure,
+        noise,
         integration,
         technical,
         differential_expression,
