@@ -67,11 +67,10 @@ def layout(z: np.ndarray, usable: np.ndarray, seed: int) -> tuple[np.ndarray, pd
     chosen = np.flatnonzero(usable)[sample_of(usable.sum(), MOST_CELLS, seed)]
     k = min(_NEIGHBOURS, len(chosen)) - 1
     search = NearestNeighbors(n_neighbors=k, n_jobs=-1).fit(z[chosen])
-    distances, near = search.kneighbors()
+    near = search.kneighbors(return_distance=False)
     edges = np.column_stack([np.arange(len(chosen)).repeat(k), near.ravel()])
-    graph = igraph.Graph(len(chosen), edges.tolist(), directed=True)
-    graph.es["weight"] = igraph.umap_compute_weights(graph, distances.ravel().tolist())
-    graph.to_undirected(combine_edges="max")
+    # Every edge weighs 1: igraph's UMAP ignores light ones, and would leave false islands.
+    graph = igraph.Graph(len(chosen), edges.tolist()).simplify()
 
     # From a random start, UMAP can tear one population in two.
     padded = np.pad(z[chosen], ((0, 0), (0, 1)))
@@ -79,10 +78,9 @@ def layout(z: np.ndarray, usable: np.ndarray, seed: int) -> tuple[np.ndarray, pd
     start *= 10 / max(np.abs(start).max(), 1e-9)
     igraph.set_random_number_generator(random.Random(seed))
     try:
-        found = graph.community_leiden("modularity", weights="weight", n_iterations=2)
-        drawn = graph.layout_umap(
-            weights=graph.es["weight"], seed=start.tolist(), epochs=200, min_dist=0.3
-        )
+        found = graph.community_leiden("modularity", n_iterations=2)
+        weights = [1.0] * graph.ecount()
+        drawn = graph.layout_umap(weights=weights, seed=start.tolist(), epochs=200, min_dist=0.3)
     finally:
         igraph.set_random_number_generator(random)
 
