@@ -46,7 +46,7 @@ def test_training_compiles_its_step_once_and_a_second_model_nothing(compiled):
         return model
 
     run(0)
-    assert sum("epoch" in name or "train_step" in name for name in compiled()) == 1
+    assert sum("_checked_leg" in name or "train_step" in name for name in compiled()) == 1
     model = run(1)
     model.train(3, enable_progress_bar=False)
     for n_cells in (1, 7, 199, 700):
