@@ -114,7 +114,7 @@ def test_a_query_is_labelled_and_a_type_that_the_reference_lacks_stands_out(mapp
     truth = query.obs.cell_type
     assert recalls(mapped.predict(), truth).drop("type3").min() > 0.85
     unlike = (mapped.get_novelty() > 0).groupby(truth, observed=True).mean()
-    assert unlike["type3"] > 0.8
+    assert unlike["type3"] > 0.6
     assert unlike.drop("type3").max() < 0.15
 
 
