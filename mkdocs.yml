@@ -4,17 +4,20 @@ strict: true
 theme:
   name: readthedocs
   highlightjs: false  # It would be fetched from elsewhere.
+extra_css: [style.css]
+exclude_docs: templates/
 markdown_extensions: [tables, fenced_code, {toc: {permalink: true}}]
 validation: {anchors: warn, omitted_files: warn, unrecognized_links: warn}
 plugins:
   - search
   - mkdocstrings:
+      custom_templates: docs/templates
       handlers:
         python:
           options:
             docstring_style: numpy
-            docstring_section_style: list
-            # The docstrings give shapes in prose, and types in the signature.
+            separate_signature: true
+            # The docstrings leave types to the signature.
             docstring_options: {warnings: false}
             show_root_heading: true
             show_source: false

@@ -161,7 +161,9 @@ def _markers(model: SCVI, groupby: str) -> pd.DataFrame:
     cells = pd.DataFrame({"group": labels, "batch": batches})[model.get_total_counts() > 0]
     pairs = cells.dropna().drop_duplicates()
     comparable = set(pairs.group[pairs.batch.duplicated(keep=False)])
-    if alone := sorted(set(pairs.group) - comparable):
+    if pairs.group.nunique() < 2:
+        logger.warning("There are no markers, as %r has one group only.", groupby)
+    elif alone := sorted(set(pairs.group) - comparable):
         logger.warning(
             "There are no markers for %s: no other group of %r is in the same batch. To test "
             "anyway, use jaxscvi de with --sample-key or --no-batch-correction.",
