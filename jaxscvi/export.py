@@ -19,7 +19,7 @@ from jaxscvi.data.columns import read_labels
 from jaxscvi.data.stored import is_zarr
 
 
-def check_target(path: Path, overwrite: bool, n_bytes: int = 0) -> None:
+def check_target(path: Path, overwrite: bool, n_bytes: int) -> None:
     """Raise, before any work is done, unless an AnnData of `n_bytes` may be written at `path`."""
     if path.suffix.lower() not in (".h5ad", ".zarr"):
         raise ValueError(f"{path} must end in .h5ad or .zarr.")

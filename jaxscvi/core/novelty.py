@@ -14,17 +14,18 @@ UNLIKE = 0.0  # Above this, a cell is more surprising than those that the model 
 NO_COUNTS = 10.0  # The score of a cell that shows nothing to label it by.
 
 
-def surprises(vae: VAE, variables: Variables, key: Array, cells: Cells) -> tuple[Array, Array]:
-    """Two signs of a new type, each of shape (cells,).
+def surprises(vae: VAE, variables: Variables, key: Array, cells: Cells) -> tuple[Array, ...]:
+    """The embedding, of shape (cells, n_latent), and two signs of a new type, each (cells,).
 
     The first is `-log p(z)`: the cell lies where the reference has none. The second is how far the
     genes that it shows depart from those expected at its `z`, in standard deviations.
     """
-    log_prior = vae.apply(variables, key, encode(vae, variables, cells).z_loc, method="log_prior")
+    z = encode(vae, variables, cells).z_loc
+    log_prior = vae.apply(variables, key, z, method="log_prior")
     zero = jnp.clip(zero_probabilities(vae, variables, cells)["total"], 1e-6, 1 - 1e-6)
     log_odds = jnp.log(zero / (1 - zero))
     excess = ((zero - (cells.counts == 0)) * log_odds).sum(axis=1)
-    return -log_prior, excess / jnp.sqrt((zero * (1 - zero) * log_odds**2).sum(axis=1) + 1e-12)
+    return z, -log_prior, excess / jnp.sqrt((zero * (1 - zero) * log_odds**2).sum(axis=1) + 1e-12)
 
 
 @partial(jax.jit, static_argnames="vae")

@@ -236,9 +236,8 @@ class Outputs(State):
         from jaxscvi.analysis import smoothed  # Its libraries take a second to import.
 
         job = self._job(adata)
-        surprises = job.collect(novelty.surprises, self._key)
+        z, *surprises = job.collect(novelty.surprises, self._key)
         scores = np.asarray(novelty.novelty(self.vae, self.variables, self._key, *surprises))
-        z = job.collect(core.encode).z_loc
         scores = np.where(job.data.totals > 0, smoothed(scores, z), novelty.NO_COUNTS)
         return pd.Series(scores, job.data.names, name="novelty")
 
