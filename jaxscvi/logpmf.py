@@ -6,43 +6,33 @@ It is several times cheaper, and it lets the large terms of the three `lgamma`s 
 instead of in floating point.
 """
 
+import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxscvi.logarithms import log, log1p
+
 # B(2k) / 2k for the Bernoulli numbers B(2), B(4), ...
 _SERIES = (1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132, -691 / 32760)
 
 
-def log1p(u: Array) -> Array:
-    """`log(1 + u)` for `u >= 0`; in float32, at half the cost of `jnp.log1p`."""
-    if u.dtype != jnp.float32:
-        return jnp.log1p(u)
-    small = jnp.minimum(u, 0.1)
-    series = small * (1 - small * (1 / 2 - small * (1 / 3 - small * (1 / 4 - small / 5))))
-    return jnp.where(u < 0.05, series, jnp.log(1 + u))
+def _lgamma_tail(y: Array, n_terms: int) -> Array:
+    """What the series adds to `lgamma(1 / y)`."""
+    return _even_powers(y, [term / (2 * k + 1) for k, term in enumerate(_SERIES[:n_terms])]) * y
 
 
-def _stirling_tails(inverse: Array, n_terms: int) -> tuple[Array, Array]:
-    """What the series adds to `lgamma(1 / inverse)`, and takes from `digamma(1 / inverse)`."""
-    of_lgamma = of_digamma = jnp.zeros((), inverse.dtype)
-    for k in reversed(range(n_terms)):
-        of_lgamma = of_lgamma * inverse**2 + _SERIES[k] / (2 * k + 1)
-        of_digamma = of_digamma * inverse**2 + _SERIES[k]
-    return of_lgamma * inverse, (of_digamma * inverse + 0.5) * inverse
+def _digamma_tail(y: Array, n_terms: int) -> Array:
+    """What the series takes from `digamma(1 / y)`."""
+    return (_even_powers(y, _SERIES[:n_terms]) * y + 0.5) * y
 
 
-def _inverses(values: list[Array], scale: Array) -> list[Array]:
-    """`1 / value` for each, from one division: XLA writes every shared quotient out to memory.
-
-    `scale` brings the values near 1, so that their product does not overflow.
-    """
-    scaled = [value * scale for value in values]
-    joint = scale / math.prod(scaled)
-    return [joint * math.prod(scaled[:k] + scaled[k + 1 :]) for k in range(len(values))]
+def _even_powers(y: Array, coefficients: Sequence[float]) -> Any:
+    return functools.reduce(lambda total, term: total * y**2 + term, reversed(coefficients))
 
 
 def _value_and_gradients(
@@ -51,31 +41,30 @@ def _value_and_gradients(
     # The series is accurate only above a few units, so a recurrence shifts its arguments there.
     shift, n_terms = (10, 6) if x.dtype == jnp.float64 else (2, 3)
     a, b, c = x + theta + shift, theta + shift, x + 1 + shift
-    c_root = jax.lax.rsqrt(c)
-    inverses = _inverses([x + theta + k for k in range(shift + 1)], 1 / b)
-    lgamma_a, digamma_a = _stirling_tails(inverses[shift], n_terms)
-    lgamma_b, digamma_b = _stirling_tails(1 / b, n_terms)
-    lgamma_c, _ = _stirling_tails(c_root**2, n_terms)
     log_a_over_b = log1p(x * (1 / b))
-    digamma_difference = log_a_over_b + digamma_b - digamma_a
-    recurrence = c_root
-    for k, inverse in enumerate(inverses[:shift]):
-        recurrence *= (theta + k) * inverse * (x + 1 + k) * c_root**2
-        digamma_difference += x * inverse * (1 / (theta + k))
+    # XLA writes a quotient out to memory if the value and a gradient share it. That costs more than
+    # dividing twice, so each has its own form of 1 / a, and of the recurrence.
+    digamma_difference = log_a_over_b + _digamma_tail(1 / b, n_terms)
+    digamma_difference -= _digamma_tail(jax.lax.rsqrt(a) ** 2, n_terms)
+    recurrence = c_root = jax.lax.rsqrt(c)
+    for k in range(shift):
+        recurrence *= (theta + k) * (x + 1 + k) * c_root**2 / (x + theta + k)
+        digamma_difference += x * (1 / (theta + k)) / (x + theta + k)
 
     # log NB(x) = log_p0 + log_odds + log(recurrence)
     log_growth = log1p(mu * (1 / theta))
     log_p0 = -theta * log_growth
+    tail_a, tail_b, tail_c = (_lgamma_tail(y, n_terms) for y in (1 / a, 1 / b, c_root**2))
     log_odds = (
         (b - 0.5) * log_a_over_b
-        + x * jnp.log(a * c_root**2 * (mu / (mu + theta)))
-        + (lgamma_a - lgamma_b - lgamma_c)
+        + x * log(a * c_root**2 * (mu / (mu + theta)))
+        + (tail_a - tail_b - tail_c)
         + (shift + 1 - math.log(2 * math.pi) / 2)
     )
 
     if gate_logits is None:
         sampled, by_gate = jnp.ones((), x.dtype), []
-        value = log_p0 + jnp.where(x > 0, log_odds + jnp.log(recurrence), 0)
+        value = log_p0 + jnp.where(x > 0, log_odds + log(recurrence), 0)
     else:
         # The chance that the gate let the count through: before seeing it, and after.
         passed = jax.nn.sigmoid(-gate_logits)
@@ -86,7 +75,7 @@ def _value_and_gradients(
         value = (
             jnp.where(x > 0, log_p0 + log_odds, jnp.maximum(gate_logits, log_p0))
             - jnp.maximum(gate_logits, 0)
-            + jnp.log(odds * jnp.maximum(passed, 1 - passed))
+            + log(odds * jnp.maximum(passed, 1 - passed))
         )
 
     excess = (x - sampled * mu) / (mu + theta)

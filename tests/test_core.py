@@ -9,6 +9,7 @@ import numpy as np
 import numpyro.distributions as dist
 import optax
 import pytest
+from jax.test_util import check_grads
 from scipy import special, stats
 
 from jaxscvi import SCVI, core
@@ -241,3 +242,30 @@ def test_the_default_schedule_grows_slowly_and_always_has_enough_steps(platform)
     assert steps.min() > 250
     assert core.default_epochs(600, 0.05) < core.default_epochs(600, 0.4) < epochs[0]
     assert steps[sizes > 8000].min() > 600
+
+
+@pytest.mark.parametrize("n_genes", [1, 7, 9, 100])
+def test_rho_is_the_softmax_wherever_a_huge_logit_lies(n_genes):
+    class Spike(nn.Module):
+        def __call__(self, z, covariates, train):
+            return 500 * jnp.eye(n_genes) - 200, 0.0
+
+    vae = core.VAE(core.Config(n_genes), decoder=Spike())
+    cells = core.Cells(np.ones((n_genes, n_genes)))
+    variables = jax.jit(lambda s: vae.apply(s, KEY, cells, rngs={"params": KEY}, mutable=True)[1])(
+        {"statistics": core.summarise(vae.config, cells)}
+    )
+    rho = core.decode(vae, variables, np.zeros((n_genes, 10)), cells).rho
+    np.testing.assert_array_equal(rho, np.eye(n_genes))
+
+
+def test_the_gradient_of_the_elbo_matches_finite_differences(model):
+    cells = model.get_cells(indices=range(0, 600, 30))
+    with jax.enable_x64():
+        variables = jax.tree.map(np.float64, model.variables)
+
+        @jax.jit
+        def elbo(params):
+            return model.vae.apply({**variables, "params": params}, KEY, cells).elbo.mean()
+
+        check_grads(elbo, (variables["params"],), order=1, eps=1e-7, rtol=1e-5)

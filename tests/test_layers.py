@@ -5,7 +5,8 @@ import jaxscvi
 
 # From the bottom up. A module may import from its own layer and from those before it.
 LAYERS = [
-    {"messages", "logpmf", "processes", "progress"},
+    {"messages", "logarithms", "processes", "progress"},
+    {"logpmf"},
     {"distributions"},
     {"core"},
     {"data", "device", "store"},

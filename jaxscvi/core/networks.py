@@ -126,34 +126,3 @@ class StandardNormal(nn.Module):
 
     def __call__(self) -> dist.Distribution:
         return dist.Normal(jnp.zeros(self.n_latent), 1.0).to_event(1)
-
-
-class GeneOffsets(nn.Module):
-    """A number per cell and gene: its batch's `baseline`, plus learned effects of the covariates.
-
-    `gains`, of shape (covariates,), slow the learning of effects that rest on few cells.
-    """
-
-    config: Config
-
-    @nn.compact
-    def __call__(self, covariates: Array, gains: Array, baseline: Array | float) -> Array:
-        config, width, zeros = self.config, covariates.shape[1], nn.initializers.zeros
-        n_batches, n_genes, rank = config.reference_levels[0], config.n_genes, config.covariate_rank
-        bias = self.param("bias", zeros, (n_genes,), jnp.float32)
-        if rank is not None and width > rank:
-            loadings = self.param("loadings", fan_in_uniform(width**0.5), (width, rank))
-            patterns = self.param("kernel", zeros, (rank, n_genes), jnp.float32)
-            learned = (covariates * gains[:width]) @ loadings @ patterns / rank**0.5
-            return learned + bias + self._rows(baseline, covariates[:, :n_batches])
-        kernel = self.param("kernel", zeros, (width, n_genes), jnp.float32) * gains[:width, None]
-        table = jnp.concatenate([kernel[:n_batches] + bias + baseline, kernel[n_batches:]])
-        # On accelerators the default precision would round these logarithms to three digits.
-        return jnp.matmul(covariates, table, precision="highest")
-
-    def _rows(self, baseline: Array | float, batches: Array) -> Array | float:
-        if isinstance(baseline, float):
-            return baseline
-        # A lookup, as a product with thousands of columns is slow. A query takes the mean row.
-        own = batches.max(axis=1, keepdims=True) == 1
-        return jnp.where(own, baseline[batches.argmax(axis=1)], baseline.mean(axis=0))

@@ -1,5 +1,6 @@
 """The scVI model as one Flax module, and its evidence lower bound."""
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -12,10 +13,12 @@ from jax import Array
 from jaxscvi.core.cells import Cells, covariate_matrix
 from jaxscvi.core.config import Config
 from jaxscvi.core.labels import LabelPrior
-from jaxscvi.core.networks import Decoder, Encoder, GeneOffsets, ScviToolsEncoder, StandardNormal
+from jaxscvi.core.networks import Decoder, Encoder, ScviToolsEncoder, StandardNormal
 from jaxscvi.core.noise import dropout
+from jaxscvi.core.offsets import GeneOffsets
 from jaxscvi.core.query import QueryWeights
 from jaxscvi.distributions import ZINB, NegativeBinomial
+from jaxscvi.logarithms import log1p
 
 Variables = dict[str, Any]
 
@@ -131,7 +134,9 @@ class VAE(nn.Module):
         train = train and not self.queries  # A reference keeps its batch statistics too.
         posterior = self.encode(cells, train)
         z, library = posterior.sample(key)
-        counts = self.count_distribution(self.decode(z, cells, train), library)
+        # Dividing the library, and not rho, by the total saves two passes in the gradient.
+        decoded, total = self._decode_unscaled(z, cells, train)
+        counts = self.count_distribution(decoded, library / total)
         by_gene = counts.log_prob(cells.counts.astype(z.dtype))
         # A sum over genes, as a product: XLA would repeat a plain sum inside the mean over cells.
         reconstruction = jnp.matmul(by_gene, jnp.ones(self.config.n_genes), precision="highest")
@@ -175,6 +180,11 @@ class VAE(nn.Module):
 
     def decode(self, z: Array, cells: Cells, train: bool = False) -> Decoded:
         """The likelihood's parameters at `z`, under the covariates of `cells`."""
+        decoded, total = self._decode_unscaled(z, cells, train)
+        return decoded._replace(rho=decoded.rho / total[:, None])
+
+    def _decode_unscaled(self, z: Array, cells: Cells, train: bool) -> tuple[Decoded, Array]:
+        """As `decode`, but with `rho` yet to be divided by the second result, of shape (cells,)."""
         config = self.config
         covariates, gains = self._covariates(cells, len(z)), self._statistic("covariate_gains")
 
@@ -184,20 +194,21 @@ class VAE(nn.Module):
         logits, gate_logits = self.decoder_net(z, covariates * gains, train)
         logits += self.rho_offsets(covariates, gains, self._statistic("log_shares"))
         logits = with_queries(logits, "rho")
-        rho = jax.nn.softmax(logits) if config.library_from_counts else jnp.exp(logits)
+        rho = jnp.exp(logits - _row_maxima(logits) if config.library_from_counts else logits)
+        total = rho.sum(axis=1) if config.library_from_counts else jnp.ones(len(z))
         if config.gene_likelihood == "zinb":
             gate_logits += self.gate_offsets(covariates, gains, INITIAL_GATE_LOGIT)
             gate_logits = with_queries(gate_logits, "gate")
         else:
             gate_logits = jnp.array(-jnp.inf)
         if config.gene_likelihood == "poisson":
-            return Decoded(rho, jnp.array(jnp.inf), gate_logits)
+            return Decoded(rho, jnp.array(jnp.inf), gate_logits), total
         if config.dispersion == "gene":
             log_theta = self.log_theta(jnp.ones((1, 1)), gains, INITIAL_LOG_THETA)
         else:
             batches = covariates[:, : config.reference_levels[0]]
             log_theta = with_queries(self.log_theta(batches, gains, INITIAL_LOG_THETA), "theta")
-        return Decoded(rho, jnp.exp(log_theta), gate_logits)
+        return Decoded(rho, jnp.exp(log_theta), gate_logits), total
 
     @nn.nowrap
     def count_distribution(self, decoded: Decoded, library: Array) -> dist.Distribution:
@@ -255,9 +266,7 @@ class VAE(nn.Module):
             features = cells.counts.astype(depth.dtype)
             features = jnp.log1p(features) if self.config.log_variational else features
         else:
-            features = jnp.log(
-                1 + cells.counts * (self._statistic("typical_depth") / depth)[:, None]
-            )
+            features = log1p(cells.counts * (self._statistic("typical_depth") / depth)[:, None])
             features -= self._statistic("feature_mean")
             features *= self._statistic("feature_scale")
         for query in self.queries:
@@ -273,6 +282,14 @@ class VAE(nn.Module):
 
     def _statistic(self, name: str) -> Array:
         return jnp.asarray(self.get_variable("statistics", name))
+
+
+def _row_maxima(values: Array, n_folds: int = 8) -> Array:
+    """Shape (rows, 1), with no gradient. Folding the columns first shrinks XLA's slow reduction."""
+    values, width = jax.lax.stop_gradient(values), -(-values.shape[1] // n_folds)
+    starts = {min(k * width, values.shape[1] - width) for k in range(n_folds)}
+    folded = functools.reduce(jnp.maximum, (values[:, k : k + width] for k in sorted(starts)))
+    return folded.max(axis=1, keepdims=True)
 
 
 def _kl(posterior: dist.Distribution, prior: dist.Distribution, z: Array) -> Array:

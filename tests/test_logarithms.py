@@ -1,0 +1,35 @@
+import jax
+import numpy as np
+import pytest
+
+from jaxscvi.logarithms import log, log1p
+
+# About one float32 in a thousand, from the least normal one to the largest.
+POSITIVE = np.arange(0x00800000, 0x7F800000, 1009, dtype=np.int32).view(np.float32)
+AROUND_ONE = 1 + np.arange(-2000, 2000, dtype=np.float32) * 2**-23
+
+
+def test_log_is_within_rounding_of_numpy_over_all_floats():
+    t = np.concatenate([POSITIVE[POSITIVE < 1e38], AROUND_ONE])
+    np.testing.assert_allclose(jax.jit(log)(t), np.log(t, dtype=float), rtol=4e-7)
+    np.testing.assert_allclose(log(jax.device_put(POSITIVE[-1])), 88.7228, rtol=1e-5)
+
+
+def test_log1p_keeps_the_digits_of_small_numbers():
+    u = POSITIVE[(POSITIVE > 1e-36) & (POSITIVE < 1e38)]
+    u = np.concatenate([[0], u, -u[u < 1]], dtype=np.float32)
+    np.testing.assert_allclose(jax.jit(log1p)(u), np.log1p(u, dtype=float), rtol=4e-7)
+
+
+def test_values_outside_the_domain_never_give_a_number():
+    outside = np.float32([0, -1e-9, -3, np.nan, np.inf])
+    np.testing.assert_array_equal(jax.jit(log)(outside), [-np.inf, *[np.nan] * 4])
+    assert np.isnan(jax.jit(log1p)(np.float32([np.nan, np.inf]))).all()
+
+
+@pytest.mark.parametrize(("function", "offset"), [(log, 0), (log1p, 1)])
+def test_two_derivatives_match_the_closed_form(function, offset):
+    t = np.float32([*np.logspace(-8, 8, 200), 1, 2**0.5])
+    first, second = jax.grad(function), jax.grad(jax.grad(function))
+    np.testing.assert_allclose(jax.jit(jax.vmap(first))(t), 1 / (t + offset), rtol=1e-4)
+    np.testing.assert_allclose(jax.jit(jax.vmap(second))(t), -1 / (t + offset) ** 2, rtol=1e-3)
