@@ -40,11 +40,18 @@ def require_memory(shape: tuple[int, ...], bytes_per_value: int, advice: str) ->
 
 
 @functools.cache
-def tuned(function: Callable[..., Any], platform: str, outputs: Any = None) -> Callable[..., Any]:
-    """`function`, jitted with the options that suit `platform`, and a sharding of `outputs`."""
+def tuned(
+    function: Callable[..., Any], platform: str, outputs: Any = None, donated: str | None = None
+) -> Callable[..., Any]:
+    """`function`, jitted with the options that suit `platform`, and a sharding of `outputs`.
+
+    The argument named `donated` gives its memory to the results.
+    """
     options = _CPU_OPTIONS if platform == "cpu" else None
     try:
         jax.jit(lambda: 0, compiler_options=options)()
     except jax.errors.JaxRuntimeError:  # XLA renames its options from time to time.
         options = None
-    return jax.jit(function, out_shardings=outputs, compiler_options=options)
+    return jax.jit(
+        function, out_shardings=outputs, donate_argnames=donated, compiler_options=options
+    )

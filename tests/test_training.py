@@ -211,6 +211,19 @@ def test_an_optimiser_that_needs_the_loss_works(adata):
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(model.variables))
 
 
+@pytest.mark.filterwarnings("error")
+def test_updating_in_place_spares_weights_that_the_optimiser_also_holds(adata, train):
+    model = train(adata)
+    held = model.variables
+    copied = jax.tree.map(np.array, held)
+    keeps_the_weights = optax.GradientTransformation(lambda p: p, lambda g, s, p: (g, s))
+    model.train(
+        2, optimizer=optax.chain(optax.adam(0.01), keeps_the_weights), enable_progress_bar=False
+    )
+    chex.assert_trees_all_equal(held, copied)
+    assert losses(model)[-1] < losses(model)[0]
+
+
 def test_many_small_batches_do_not_overfit():
     adata = datasets.simulate(1200, n_batches=1)
     adata.obs["well"] = np.arange(1200) % 50

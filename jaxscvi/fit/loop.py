@@ -180,11 +180,14 @@ def _finite_legs(
     state: core.TrainState, legs: Iterator[Leg], placement: Placement
 ) -> Iterator[tuple[core.TrainState, Any]]:
     """Run each leg, and yield its state and figures once they are known to be finite."""
-    run_leg = device.tuned(_checked_leg, placement.platform, placement.whole)
+    run_leg = device.tuned(_checked_leg, placement.platform, placement.whole, "optimizer_state")
     state, leg = placement.replicate(state), next(legs, None)
     while leg is not None:
         first_step = int(state.step)
-        state, info, finite = run_leg(state, *leg)
+        # Only the optimiser's state is updated in place: the variables must outlive a failed leg.
+        state, info, finite = run_leg(
+            state.replace(optimizer_state=None), state.optimizer_state, *leg
+        )
         leg = next(legs, None)  # JAX has not waited, so this is prepared while that trains.
         info = jax.device_get(info)
         bad = ~np.isfinite(info.loss)
@@ -198,7 +201,10 @@ def _finite_legs(
         yield state, info
 
 
-def _checked_leg(state: core.TrainState, cells: core.Cells, order: jax.Array | None) -> Any:
+def _checked_leg(
+    state: core.TrainState, optimizer_state: Any, cells: core.Cells, order: jax.Array | None
+) -> Any:
+    state = state.replace(optimizer_state=optimizer_state)
     if order is None:
         state, info = jax.lax.scan(core.train_step, state, cells)
     else:
