@@ -173,6 +173,7 @@ def plot(results: dict[str, Any], path: Path) -> None:
         bars = {
             "floor": ours["floor_ms"],
             "jaxscvi": ours["step_ms"],
+            "jaxscvi,\nown loop": ours["own_loop_ms"],
             "scvi-tools,\nmodule alone": peer.get("without_lightning_ms"),
             "scvi-tools": peer.get("step_ms"),
         }

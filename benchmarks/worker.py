@@ -235,6 +235,7 @@ def step(job: dict) -> dict:
         return {
             "step_ms": our_step(job, adata),
             "floor_ms": our_step(job, adata, likelihood=NoLikelihood),
+            "own_loop_ms": own_loop_step(job, adata),
         }
 
     import torch
@@ -270,6 +271,22 @@ def our_step(job: dict, adata: anndata.AnnData, **parts: Any) -> float:
     for _, records in run:
         ends.setdefault(len(records), time.perf_counter())
     return np.median(np.diff([ends[epoch] for epoch in range(1, 6)])) / STEPS * 1e3
+
+
+def own_loop_step(job: dict, adata: anndata.AnnData) -> float:
+    """`core.train_epoch` as a user's own loop calls it, with XLA's default options."""
+    import jax
+
+    from jaxscvi import core
+
+    model, key = make(job, adata), jax.random.key(0)
+    cells = model.schema.encode(adata).dense(np.arange(adata.n_obs), compact=True)
+    variables = core.init_variables(model.vae, key, core.summarise(model.vae.config, cells))
+    state = core.init(model.vae, key, variables, core.default_optimizer(STEPS, *adata.shape))
+    order = np.random.default_rng(0).permutation(adata.n_obs).reshape(STEPS, STEP_CELLS)
+    arguments = jax.device_put((state, cells, order))
+    epochs = [timed(lambda: jax.block_until_ready(core.train_epoch(*arguments))) for _ in range(5)]
+    return np.median(epochs[1:]) / STEPS * 1e3
 
 
 def environment(library: str) -> dict:

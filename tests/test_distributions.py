@@ -95,6 +95,16 @@ def test_any_point_matches_scipy(x, log_mu, log_theta, gate):
     assert relative_error(jax.jit(ours)(*np.float32(point)), scipy_zinb(*point)) < 2e-3
 
 
+def test_a_row_shared_by_all_cells_gets_the_sum_of_their_gradients():
+    rng = np.random.default_rng(0)
+    x, rows = rng.poisson(2, (5, 3)), tuple(rng.uniform(0.5, 2, (3, 1, 3)).astype(np.float32))
+    found, expected = (
+        jax.grad(lambda p, f=f: (f(x, *p) * np.arange(5)[:, None]).sum())(rows)
+        for f in (ours, numpyro_zinb)
+    )
+    np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-4)
+
+
 def test_hessian_matches_the_closed_form():
     x, mu, theta, gate = 3.0, 2.0, 1.5, 0.0
     by_theta = special.polygamma(1, x + theta) - special.polygamma(1, theta) + 1 / theta
