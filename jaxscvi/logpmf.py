@@ -6,7 +6,6 @@ It is several times cheaper, and it lets the large terms of the three `lgamma`s 
 instead of in floating point.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -31,8 +30,9 @@ def _digamma_tail(y: Array, n_terms: int) -> Array:
     return (_even_powers(y, _SERIES[:n_terms]) * y + 0.5) * y
 
 
-def _even_powers(y: Array, coefficients: Sequence[float]) -> Any:
-    return functools.reduce(lambda total, term: total * y**2 + term, reversed(coefficients))
+def _even_powers(y: Array, coefficients: Sequence[float]) -> Array | float:
+    first, *rest = coefficients
+    return first + y**2 * _even_powers(y, rest) if rest else first
 
 
 def _value_and_gradients(
