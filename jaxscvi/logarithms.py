@@ -1,4 +1,4 @@
-"""float32 logarithms in half the instructions of XLA's, which were a fifth of a step's arithmetic.
+"""float32 logarithms in fewer instructions than XLA's. A step takes five for each count.
 
 A number is `2**n * (1 + f)`, with `1 + f` within a factor of root two of 1. Its bits give `n`, and
 the [4/4] Padé approximant gives `log(1 + f)` to two parts in a billion.
@@ -6,6 +6,7 @@ the [4/4] Padé approximant gives `log(1 + f)` to two parts in a billion.
 
 import math
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -13,31 +14,27 @@ _MANTISSA_BITS, _EXPONENT_BIAS = 23, 127
 _BITS_OF_ROOT_HALF = 0x3F3504F3
 
 
+@jax.jit
 def log(t: Array) -> Array:
-    """`jnp.log` for finite `t`."""
-    if t.dtype != jnp.float32:
-        return jnp.log(t)
-    n, scale = _exponent(t)
-    return _assemble(n, t * scale - 1) + jnp.where(t > 0, 0, jnp.where(t == 0, -jnp.inf, jnp.nan))
+    """As `jnp.log`."""
+    return _log_of_sum(0, t) if t.dtype == jnp.float32 else jnp.log(t)
 
 
+@jax.jit
 def log1p(u: Array) -> Array:
-    """`jnp.log1p` for finite `u > -1`."""
-    if u.dtype != jnp.float32:
-        return jnp.log1p(u)
-    n, scale = _exponent(1 + u)
-    return _assemble(n, u * scale + (scale - 1))  # A small `u` keeps all its digits.
+    """As `jnp.log1p`."""
+    return _log_of_sum(1, u) if u.dtype == jnp.float32 else jnp.log1p(u)
 
 
-def _exponent(t: Array) -> tuple[Array, Array]:
-    """`n` and `2**-n`."""
+def _log_of_sum(offset: int, u: Array) -> Array:
+    t = offset + u
     n = (t.view(jnp.int32) - _BITS_OF_ROOT_HALF) >> _MANTISSA_BITS
-    n = jnp.minimum(n, _EXPONENT_BIAS - 1)
-    return n.astype(t.dtype), ((_EXPONENT_BIAS - n) << _MANTISSA_BITS).view(t.dtype)
-
-
-def _assemble(n: Array, f: Array) -> Array:
-    above = f * (420 + f * (630 + f * (260 + f * 25)))
+    n = jnp.minimum(n, _EXPONENT_BIAS - 1)  # Keeps `scale`, which is 2**-n, a normal float.
+    scale = ((_EXPONENT_BIAS - n) << _MANTISSA_BITS).view(t.dtype)
+    f = u * scale + (offset * scale - 1 if offset else -1)  # A small `u` keeps all its digits.
     below = 420 + f * (840 + f * (540 + f * (120 + f * 6)))
-    # With the division last, XLA keeps the result. It would repeat anything cheaper for each use.
-    return (n * math.log(2) * below + above) / below
+    above = f * (420 + f * (630 + f * (260 + f * 25))) + n.astype(t.dtype) * math.log(2) * below
+    # With the division last, XLA keeps the result; it would repeat anything cheaper for each use.
+    # Dividing by zero gives -inf for zero, inf for inf, and NaN for a negative number.
+    usual = (t > 0) & (t < jnp.inf)
+    return jnp.where(usual, above, jnp.where(t < 0, 0, t - 1)) / jnp.where(usual, below, 0)

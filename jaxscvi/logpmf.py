@@ -46,10 +46,11 @@ def _value_and_gradients(
     # dividing twice, so each has its own form of 1 / a, and of the recurrence.
     digamma_difference = log_a_over_b + _digamma_tail(1 / b, n_terms)
     digamma_difference -= _digamma_tail(jax.lax.rsqrt(a) ** 2, n_terms)
-    recurrence = c_root = jax.lax.rsqrt(c)
-    for k in range(shift):
-        recurrence *= (theta + k) * (x + 1 + k) * c_root**2 / (x + theta + k)
-        digamma_difference += x * (1 / (theta + k)) / (x + theta + k)
+    digamma_difference += sum(x * (1 / (theta + k)) / (x + theta + k) for k in range(shift))
+    c_root = jax.lax.rsqrt(c)
+    recurrence = c_root * math.prod(
+        (x + 1 + k) * c_root**2 * (theta + k) / (x + theta + k) for k in range(shift)
+    )
 
     # log NB(x) = log_p0 + log_odds + log(recurrence)
     log_growth = log1p(mu * (1 / theta))
@@ -98,6 +99,6 @@ def _negative_binomial_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) 
 
 def _spread(tangent: Array, gradient: Array) -> Array:
     """Repeat a row for every cell, as a product: its transpose beats XLA's own sum over cells."""
-    if tangent.ndim != 2 or len(tangent) > 1 or gradient.ndim != 2:
-        return tangent
-    return jnp.matmul(jnp.ones((len(gradient), 1), tangent.dtype), tangent, precision="highest")
+    if tangent.ndim == gradient.ndim == 2 and len(tangent) == 1:
+        return jnp.matmul(jnp.ones((len(gradient), 1), tangent.dtype), tangent, precision="highest")
+    return tangent

@@ -269,3 +269,10 @@ def test_the_gradient_of_the_elbo_matches_finite_differences(model):
             return model.vae.apply({**variables, "params": params}, KEY, cells).elbo.mean()
 
         check_grads(elbo, (variables["params"],), order=1, eps=1e-7, rtol=1e-5)
+
+
+def test_a_negative_count_gives_nan_rather_than_an_embedding(model):
+    cells = model.get_cells(indices=[0, 1])
+    cells.counts[0, 0] = -5
+    z = core.encode(model.vae, model.variables, cells).z_loc
+    assert np.isnan(z[0]).all() and np.isfinite(z[1]).all()

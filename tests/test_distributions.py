@@ -65,6 +65,21 @@ def test_extreme_parameters_give_accurate_values_and_finite_gradients():
     assert np.isfinite(jax.vmap(jax.grad(ours, (1, 2, 3)))(*points)).all()
 
 
+def test_the_limits_of_float32_and_of_shape():
+    assert ours(0, np.inf, 2.0, 0.0) == pytest.approx(np.log(0.5))
+    found = NegativeBinomial(5.0, 1e35).log_prob(10_000)
+    assert found == pytest.approx(stats.poisson.logpmf(10_000, 5), rel=1e-4)
+    no_cells = jnp.ones((0, 3))
+    gradients = jax.grad(lambda p: ours(no_cells, *p, 0.0).sum())((no_cells, jnp.ones(3)))
+    np.testing.assert_array_equal(gradients[1], np.zeros(3))
+
+
+def test_valid_input_does_not_trip_debug_nans():
+    with jax.debug_nans(True):
+        assert ours(1, 2.0, 3.0, 0.0) == pytest.approx(scipy_zinb(1, 2, 3, 0), rel=1e-5)
+        assert jax.grad(ours, 1)(1, 2.0, 3.0, 0.0) == pytest.approx(-0.3)
+
+
 def test_a_mean_of_zero_is_certain_of_zero():
     assert NegativeBinomial(0.0, 2.0).log_prob(0) == 0
     assert NegativeBinomial(0.0, 2.0).log_prob(1) == -np.inf

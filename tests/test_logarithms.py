@@ -21,10 +21,11 @@ def test_log1p_keeps_the_digits_of_small_numbers():
     np.testing.assert_allclose(jax.jit(log1p)(u), np.log1p(u, dtype=float), rtol=4e-7)
 
 
-def test_values_outside_the_domain_never_give_a_number():
-    outside = np.float32([0, -1e-9, -3, np.nan, np.inf])
-    np.testing.assert_array_equal(jax.jit(log)(outside), [-np.inf, *[np.nan] * 4])
-    assert np.isnan(jax.jit(log1p)(np.float32([np.nan, np.inf]))).all()
+@pytest.mark.parametrize(("function", "expected"), [(log, np.log), (log1p, np.log1p)])
+def test_the_edges_of_the_domain_and_beyond_match_numpy(function, expected):
+    t = np.float32([0, -0.0, -1e-9, -1, -1.5, -3e38, np.nan, -np.nan, np.inf, -np.inf])
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(function(t), expected(t), rtol=1e-6)
 
 
 @pytest.mark.parametrize(("function", "offset"), [(log, 0), (log1p, 1)])

@@ -29,9 +29,8 @@ class GeneOffsets(nn.Module):
             return learned + bias + self._rows(baseline, covariates[:, :n_batches])
         kernel = self.param("kernel", zeros, (width, n_genes), jnp.float32) * gains[:width, None]
         table = jnp.concatenate([kernel[:n_batches] + bias + baseline, kernel[n_batches:]])
-        if 1 < width == n_batches and not config.earlier_levels:
-            return _look_up(covariates, table)
-        return _product(covariates, table)
+        one_hot = width == n_batches and not config.earlier_levels  # A query's rows are blends.
+        return (_look_up if one_hot and width > 1 else _product)(covariates, table)
 
     def _rows(self, baseline: Array | float, batches: Array) -> Array | float:
         if isinstance(baseline, float):
@@ -53,4 +52,5 @@ def _look_up(one_hot: Array, table: Array) -> Array:
     return rows * one_hot.sum(axis=1, keepdims=True)
 
 
+# The rows come from integer codes, so have no tangent. A lookup's own gradient is a slow scatter.
 _look_up.defjvps(None, lambda tangent, _, one_hot, table: _product(one_hot, tangent))

@@ -194,8 +194,11 @@ class VAE(nn.Module):
         logits, gate_logits = self.decoder_net(z, covariates * gains, train)
         logits += self.rho_offsets(covariates, gains, self._statistic("log_shares"))
         logits = with_queries(logits, "rho")
-        rho = jnp.exp(logits - _row_maxima(logits) if config.library_from_counts else logits)
-        total = rho.sum(axis=1) if config.library_from_counts else jnp.ones(len(z))
+        if config.library_from_counts:
+            rho = jnp.exp(logits - _row_maxima(logits))
+            total = rho.sum(axis=1)
+        else:
+            rho, total = jnp.exp(logits), jnp.ones(len(z))
         if config.gene_likelihood == "zinb":
             gate_logits += self.gate_offsets(covariates, gains, INITIAL_GATE_LOGIT)
             gate_logits = with_queries(gate_logits, "gate")
@@ -287,6 +290,7 @@ class VAE(nn.Module):
 def _row_maxima(values: Array, n_folds: int = 8) -> Array:
     """Shape (rows, 1), with no gradient. Folding the columns first shrinks XLA's slow reduction."""
     values, width = jax.lax.stop_gradient(values), -(-values.shape[1] // n_folds)
+    # The last folds overlap where the columns do not divide evenly, which a maximum allows.
     starts = {min(k * width, values.shape[1] - width) for k in range(n_folds)}
     folded = functools.reduce(jnp.maximum, (values[:, k : k + width] for k in sorted(starts)))
     return folded.max(axis=1, keepdims=True)

@@ -179,12 +179,15 @@ def _best_epoch(progress: Progress) -> int:
 def _finite_legs(
     state: core.TrainState, legs: Iterator[Leg], placement: Placement
 ) -> Iterator[tuple[core.TrainState, Any]]:
-    """Run each leg, and yield its state and figures once they are known to be finite."""
+    """Run each leg, and yield its state and figures once they are known to be finite.
+
+    A state's `optimizer_state` lasts only until the next leg, which updates it in place.
+    """
     run_leg = device.tuned(_checked_leg, placement.platform, placement.whole, "optimizer_state")
     state, leg = placement.replicate(state), next(legs, None)
     while leg is not None:
         first_step = int(state.step)
-        # Only the optimiser's state is updated in place: the variables must outlive a failed leg.
+        # The variables are not given up too, as they must outlive a failed leg.
         state, info, finite = run_leg(
             state.replace(optimizer_state=None), state.optimizer_state, *leg
         )
