@@ -282,7 +282,7 @@ def own_loop_step(job: dict, adata: anndata.AnnData) -> float:
     model, key = make(job, adata), jax.random.key(0)
     cells = model.schema.encode(adata).dense(np.arange(adata.n_obs), compact=True)
     variables = core.init_variables(model.vae, key, core.summarise(model.vae.config, cells))
-    state = core.init(model.vae, key, variables, core.default_optimizer(STEPS, *adata.shape))
+    state = core.init(model.vae, key, variables, core.default_optimizer(STEPS, *adata.shape, True))
     order = np.random.default_rng(0).permutation(adata.n_obs).reshape(STEPS, STEP_CELLS)
     arguments = jax.device_put((state, cells, order))
     epochs = [timed(lambda: jax.block_until_ready(core.train_epoch(*arguments))) for _ in range(5)]

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -14,6 +15,7 @@ import numpy as np
 import optax
 import pandas as pd
 import pytest
+from anndata import AnnData
 
 from jaxscvi import SCVI
 from jaxscvi.data import stream
@@ -149,6 +151,17 @@ def test_a_checkpoint_knows_its_optimiser_and_serves_a_second_stage(adata, tmp_p
     chex.assert_trees_all_equal(two_stages(1e-4).variables, two_stages(1e-4).variables)
     with pytest.raises(ValueError, match="differs in its settings"):
         two_stages(1e-3)
+
+
+def test_a_checkpoint_of_release_0_2_0_resumes(tmp_path, caplog):
+    shutil.copytree(Path(__file__).parent / "saved/checkpoint", tmp_path, dirs_exist_ok=True)
+    counts = (np.arange(60 * 12).reshape(60, 12) ** 2 % 7).astype(np.float32)
+    model = SCVI(AnnData(counts), n_hidden=4, n_latent=2)
+    model.train(4, checkpoint_dir=tmp_path, **QUIET)
+    assert "after step 8" in caplog.text
+    losses = model.history["elbo_train"].to_numpy().ravel()
+    np.testing.assert_allclose(losses[:2], [22.874274, 22.782007], rtol=1e-7)
+    assert len(losses) == 4 and losses[3] < losses[0]
 
 
 def test_devices_must_be_devices(adata):

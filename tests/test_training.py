@@ -13,7 +13,7 @@ from scipy import sparse
 from sklearn.cluster import KMeans
 from sklearn.metrics import adjusted_rand_score
 
-from jaxscvi import SCVI, datasets, device
+from jaxscvi import SCVI, core, datasets, device
 from jaxscvi.fit import feed
 
 
@@ -222,6 +222,22 @@ def test_updating_in_place_spares_weights_that_the_optimiser_also_holds(adata, t
     )
     chex.assert_trees_all_equal(held, copied)
     assert losses(model)[-1] < losses(model)[0]
+
+
+def test_few_cells_decay_the_heads_of_a_fresh_model_but_not_of_a_trained_one():
+    adata = datasets.simulate(500, 400)
+    few, held_out = adata[:128].copy(), adata[128:].copy()
+    mild = core.default_optimizer(n_steps=120, n_cells=128, n_genes=400)
+    default, undecayed = SCVI(few, batch_key="batch"), SCVI(few, batch_key="batch")
+    default.train(30, enable_progress_bar=False)
+    undecayed.train(30, optimizer=mild, enable_progress_bar=False)
+    assert default.get_elbo(held_out) > undecayed.get_elbo(held_out) + 3
+
+    expected = SCVI(few, batch_key="batch")
+    expected.train(30, enable_progress_bar=False)
+    expected.train(30, optimizer=mild, enable_progress_bar=False)
+    default.train(30, enable_progress_bar=False)
+    assert default.get_elbo(held_out) == pytest.approx(expected.get_elbo(held_out), abs=0.3)
 
 
 def test_many_small_batches_do_not_overfit():

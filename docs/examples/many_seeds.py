@@ -11,7 +11,7 @@ training, held_out = core.Cells(counts[:500]), core.Cells(counts[500:])
 
 vae = core.VAE(core.Config(n_genes=50, n_latent=4))
 statistics = core.summarise(vae.config, training)
-optimizer = core.default_optimizer(n_steps=250, n_cells=500, n_genes=50)
+optimizer = core.default_optimizer(n_steps=250, n_cells=500, n_genes=50, fresh=True)
 
 
 def held_out_elbo(key):

@@ -11,6 +11,8 @@ import optax
 
 PEAK_LEARNING_RATE = 0.015
 KL_WARMUP_SHARE = 0.02
+# Full weight decay in the decoder's heads would blur the rarer genes into one another.
+_LEAST_HEAD_SHARE = 0.25
 
 
 def default_batch_size(n_cells: int, platform: str = "cpu") -> int:
@@ -42,18 +44,26 @@ def default_covariate_rank(n_levels: int) -> int | None:
     return 32 if n_levels > 64 else None
 
 
-def default_optimizer(n_steps: int, n_cells: int, n_genes: int) -> optax.GradientTransformation:
-    """AdamW, with a rate that rises for a tenth of `n_steps` and then falls to zero."""
-    return _adamw(**_settings(n_steps, n_cells, n_genes))
+def default_optimizer(
+    n_steps: int, n_cells: int, n_genes: int, fresh: bool = False
+) -> optax.GradientTransformation:
+    """AdamW, with a rate that rises for a tenth of `n_steps` and then falls to zero.
+
+    Pass `fresh` for weights from `init_variables`. On few cells the decoder's heads then decay
+    faster, which stops them from memorising, but would erase what a trained model knows.
+    """
+    return _adamw(**_settings(n_steps, n_cells, n_genes, fresh))
 
 
-def _settings(n_steps: int, n_cells: int, n_genes: int) -> dict[str, Any]:
+def _settings(n_steps: int, n_cells: int, n_genes: int, fresh: bool) -> dict[str, Any]:
     """Weights grow with the genes and evidence with the cells, so decay follows their ratio."""
     decay = min(2, 0.6 * math.sqrt(n_genes / n_cells))
-    return {"n_steps": np.float32(n_steps), "decay": np.float32(decay)}
+    head_share = np.clip(fresh * (900 / n_cells) ** 1.5, _LEAST_HEAD_SHARE, 5)
+    settings = {"n_steps": n_steps, "decay": decay, "head_share": head_share}
+    return {name: np.float32(value) for name, value in settings.items()}
 
 
-def _adamw(n_steps: Any, decay: Any) -> optax.GradientTransformation:
+def _adamw(n_steps: Any, decay: Any, head_share: Any) -> optax.GradientTransformation:
     def rate(step: Any) -> Any:
         progress = (step + 0.5) / n_steps
         return PEAK_LEARNING_RATE * jnp.clip(progress / 0.1, 0, 1) * jnp.clip(1 - progress, 0, 1)
@@ -67,20 +77,19 @@ def _adamw(n_steps: Any, decay: Any) -> optax.GradientTransformation:
     return optax.chain(
         optax.scale_by_adam(b2=0.99),
         optax.add_decayed_weights(decay, kernels(in_heads=False)),
-        # Full decay in the decoder's heads would blur the rarer genes into one another.
-        optax.add_decayed_weights(decay / 4, kernels(in_heads=True)),
+        optax.add_decayed_weights(decay * head_share, kernels(in_heads=True)),
         optax.scale_by_learning_rate(rate),
     )
 
 
 # The same optimiser with its settings in its state, so that one compiled program serves any run.
-SHARED_OPTIMIZER = optax.inject_hyperparams(_adamw)(n_steps=1.0, decay=0.0)
+SHARED_OPTIMIZER = optax.inject_hyperparams(_adamw)(n_steps=1.0, decay=0.0, head_share=0.0)
 
 
-def with_settings(state: Any, n_steps: int, n_cells: int, n_genes: int) -> Any:
+def with_settings(state: Any, n_steps: int, n_cells: int, n_genes: int, fresh: bool) -> Any:
     """A state of `SHARED_OPTIMIZER`, set to act as `default_optimizer` with these arguments."""
     settings = {
         name: value.astype(state.hyperparams[name].dtype)
-        for name, value in _settings(n_steps, n_cells, n_genes).items()
+        for name, value in _settings(n_steps, n_cells, n_genes, fresh).items()
     }
     return state._replace(hyperparams=jax.device_put(settings))

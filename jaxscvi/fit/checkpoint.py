@@ -1,6 +1,7 @@
 """How far a run has come, and keeping that on disk."""
 
 import hashlib
+import itertools
 import logging
 import math
 import time
@@ -35,6 +36,16 @@ def fingerprint(*parts: Any) -> str:
     return digest.hexdigest()
 
 
+def stored_leaves(state: Any) -> list[Any]:
+    """The arrays of `state` that a checkpoint holds, in their order."""
+    return [leaf for path, leaf in jax.tree.leaves_with_path(state) if _is_stored(path)]
+
+
+def _is_stored(path: tuple[Any, ...]) -> bool:
+    # The recipe works this one out from the data, and the format has no place for it.
+    return jax.tree_util.DictKey("head_share") not in path
+
+
 class Checkpoints:
     """The last checkpoint of one run, which `identity` describes, in a folder.
 
@@ -60,8 +71,10 @@ class Checkpoints:
                 f"{self.folder} holds a checkpoint of another run, which differs in its "
                 f"{' and '.join(changed)}. Repeat that run's calls, or use another checkpoint_dir."
             )
-        leaves, structure = jax.tree.flatten(fresh.state)
-        state = jax.tree.unflatten(structure, [arrays["state"][str(i)] for i in range(len(leaves))])
+        stored = (arrays["state"][str(i)] for i in itertools.count())
+        state = jax.tree.map_with_path(
+            lambda path, leaf: next(stored) if _is_stored(path) else leaf, fresh.state
+        )
         logger.warning("Resuming from %s, after step %d.", self.folder, state.step)
         return Progress(
             state, found["legs_done"], found["figures"], found["records"], arrays.get("best")
@@ -71,7 +84,7 @@ class Checkpoints:
         """Write `progress` if a checkpoint is due."""
         if not last and time.monotonic() - self._written_at < self.seconds:
             return
-        leaves = {str(i): leaf for i, leaf in enumerate(jax.tree.leaves(progress.state))}
+        leaves = {str(i): leaf for i, leaf in enumerate(stored_leaves(progress.state))}
         description = {key: getattr(progress, key) for key in ("legs_done", "figures", "records")}
         arrays = {"state": leaves, "best": progress.best or {}}
         try:

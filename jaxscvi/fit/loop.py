@@ -18,7 +18,7 @@ from jaxscvi.chunks import Job
 from jaxscvi.core import recipe
 from jaxscvi.core.statistics import summarise_blocks
 from jaxscvi.data.dataset import Dataset
-from jaxscvi.fit.checkpoint import Checkpoints, Progress, fingerprint
+from jaxscvi.fit.checkpoint import Checkpoints, Progress, fingerprint, stored_leaves
 from jaxscvi.fit.feed import Feed, Leg
 from jaxscvi.fit.placement import Placement
 from jaxscvi.fit.plan import Plan, split
@@ -115,8 +115,9 @@ def _start(
     run_key: Any,
 ) -> core.TrainState:
     n_steps = n_epochs * feed.steps_per_epoch
+    fresh = variables is None
     warmup = plan.kl_warmup_steps(
-        feed.steps_per_epoch, recipe.KL_WARMUP_SHARE * n_steps if variables is None else 0
+        feed.steps_per_epoch, recipe.KL_WARMUP_SHARE * n_steps if fresh else 0
     )
     if variables is None:
         variables = core.init_variables(vae, init_key, _statistics(vae.config, feed))
@@ -124,7 +125,7 @@ def _start(
     state = core.init(vae, run_key, variables, optimizer, warmup, plan.penalties)
     if plan.optimizer is not None:
         return state
-    sizes = (n_steps, len(feed.rows), vae.config.n_genes)
+    sizes = (n_steps, len(feed.rows), vae.config.n_genes, fresh)
     return state.replace(optimizer_state=recipe.with_settings(state.optimizer_state, *sizes))
 
 
@@ -154,7 +155,9 @@ def _identity(
         "data": fingerprint(feed.data.facts.checksum, feed.data.covariates),
         "model": fingerprint(state.vae.config, start),
         "seed": fingerprint(state.key),
-        "settings": fingerprint(settings, n_epochs, feed.leg_shape, state.optimizer_state, program),
+        "settings": fingerprint(
+            settings, n_epochs, feed.leg_shape, stored_leaves(state.optimizer_state), program
+        ),
     }
 
 
