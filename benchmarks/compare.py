@@ -118,6 +118,7 @@ def measure(args: argparse.Namespace, scratch: Path) -> dict[str, Any]:
             ]
             for library in libraries
         }
+        results["step_rounds_ms"] = [{name: r[name]["step_ms"] for name in r} for r in rounds]
     if {"default", "curve"} & set(args.parts):
         results["default"] = {"jaxscvi": median_run(outputs=True)}
         if not args.no_peer:
@@ -148,7 +149,7 @@ def ratios(results: dict[str, Any]) -> dict[str, float]:
 def plot(results: dict[str, Any], path: Path) -> None:
     panels = [part for part in ("default", "step") if part in results]
     figure, axes = plt.subplot_mosaic(
-        [panels], figsize=(5.5 * len(panels), 4), layout="constrained"
+        [panels], figsize=(5.5 * len(panels), 4.4), layout="constrained"
     )
     if "default" in results:
         ax, default = axes["default"], results["default"]
@@ -167,7 +168,7 @@ def plot(results: dict[str, Any], path: Path) -> None:
         ax.set(xscale="log", xlabel="Seconds from process start", ylabel="Held-out ELBO per cell")
         best = max(elbo for _, elbo in ours)
         ax.set_ylim(best * 1.1, best * 0.99)
-        ax.legend(fontsize=8)
+        figure.legend(loc="outside lower left", ncols=2, fontsize=8)
     if "step" in results:
         ours, peer = results["step"]["jaxscvi"], results["step"].get("scvi", {})
         bars = {
@@ -180,6 +181,7 @@ def plot(results: dict[str, Any], path: Path) -> None:
         bars = {name: value for name, value in bars.items() if value}
         axes["step"].bar_label(axes["step"].bar(list(bars), list(bars.values())), fmt="%.1f")
         axes["step"].set(ylabel="Milliseconds a step of 128 cells")
+        axes["step"].margins(y=0.1)
     n_cells, n_genes = results["shape"]
     figure.suptitle(
         f"{results['file']}, {n_cells:,} cells by {n_genes:,} genes\n{results['hardware']}",
