@@ -248,13 +248,11 @@ def test_the_default_schedule_grows_slowly_and_always_has_enough_steps(platform)
 def test_rho_is_the_softmax_wherever_a_huge_logit_lies(n_genes):
     class Spike(nn.Module):
         def __call__(self, z, covariates, train):
-            return 500 * jnp.eye(n_genes) - 200, 0.0
+            return 500 * jnp.eye(len(z), n_genes) - 200, 0.0
 
     vae = core.VAE(core.Config(n_genes), decoder=Spike())
     cells = core.Cells(np.ones((n_genes, n_genes)))
-    variables = jax.jit(lambda s: vae.apply(s, KEY, cells, rngs={"params": KEY}, mutable=True)[1])(
-        {"statistics": core.summarise(vae.config, cells)}
-    )
+    variables = core.init_variables(vae, KEY, core.summarise(vae.config, cells))
     rho = core.decode(vae, variables, np.zeros((n_genes, 10)), cells).rho
     np.testing.assert_array_equal(rho, np.eye(n_genes))
 

@@ -11,14 +11,14 @@ AROUND_ONE = 1 + np.arange(-2000, 2000, dtype=np.float32) * 2**-23
 
 def test_log_is_within_rounding_of_numpy_over_all_floats():
     t = np.concatenate([POSITIVE[POSITIVE < 1e38], AROUND_ONE])
-    np.testing.assert_allclose(jax.jit(log)(t), np.log(t, dtype=float), rtol=4e-7)
-    np.testing.assert_allclose(log(jax.device_put(POSITIVE[-1])), 88.7228, rtol=1e-5)
+    np.testing.assert_allclose(log(t), np.log(t, dtype=float), rtol=4e-7)
+    np.testing.assert_allclose(log(POSITIVE[-1]), 88.7228, rtol=1e-5)
 
 
 def test_log1p_keeps_the_digits_of_small_numbers():
     u = POSITIVE[(POSITIVE > 1e-36) & (POSITIVE < 1e38)]
     u = np.concatenate([[0], u, -u[u < 1]], dtype=np.float32)
-    np.testing.assert_allclose(jax.jit(log1p)(u), np.log1p(u, dtype=float), rtol=4e-7)
+    np.testing.assert_allclose(log1p(u), np.log1p(u, dtype=float), rtol=4e-7)
 
 
 @pytest.mark.parametrize(("function", "expected"), [(log, np.log), (log1p, np.log1p)])
