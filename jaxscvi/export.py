@@ -1,10 +1,10 @@
 """Writing an AnnData whose matrix is never whole in memory."""
 
+import io
+import itertools
 import shutil
-import tempfile
 import warnings
-from collections.abc import Iterable
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,22 +16,16 @@ import zarr
 from scipy import sparse
 
 from jaxscvi.data.columns import read_labels
-from jaxscvi.data.stored import is_zarr
 
 
-def check_target(path: Path, overwrite: bool, n_bytes: int) -> None:
-    """Raise, before any work is done, unless an AnnData of `n_bytes` may be written at `path`."""
+def check_target(path: Path, n_bytes: int) -> None:
+    """Raise, before any work is done, unless an AnnData of `n_bytes` can be written at `path`."""
     if path.suffix.lower() not in (".h5ad", ".zarr"):
-        raise ValueError(f"{path} must end in .h5ad or .zarr.")
-    if path.exists() and not overwrite:
-        raise FileExistsError(f"{path} exists. Pass overwrite=True to replace it.")
-    if path.is_dir() and not is_zarr(path):
-        raise FileExistsError(f"{path} is a folder and not a Zarr store, so it is not replaced.")
-    path.parent.mkdir(parents=True, exist_ok=True)
+        raise ValueError(f"{path.name} must end in .h5ad or .zarr.")
     if n_bytes > (free := shutil.disk_usage(path.parent).free):
         raise OSError(
-            f"{path} needs {n_bytes / 2**30:,.1f} GiB, and its disk has {free / 2**30:,.1f} GiB "
-            "free. Choose another disk, or fewer cells or genes."
+            f"{path.name} needs {n_bytes / 2**30:,.1f} GiB, and its disk has {free / 2**30:,.1f} "
+            "GiB free. Choose another disk, or fewer cells or genes."
         )
 
 
@@ -46,28 +40,59 @@ def writable(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def write(path: Path, annotations: anndata.AnnData, blocks: Iterable[Any]) -> None:
-    """Write `annotations`, with an `X` made of any `blocks` of rows, all dense or all sparse.
+    """Write `annotations`, with an `X` made of any `blocks` of rows, all dense or all sparse."""
+    with anndata.settings.override(allow_write_nullable_strings=True):
+        (_write_zarr if path.suffix.lower() == ".zarr" else _write_h5ad)(path, annotations, blocks)
 
-    The result takes its name only once it is whole.
-    """
-    as_zarr = path.suffix.lower() == ".zarr"
-    with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as scratch:
-        draft = Path(scratch) / path.name
-        with anndata.settings.override(allow_write_nullable_strings=True):
-            (annotations.write_zarr if as_zarr else annotations.write_h5ad)(draft)
-        with (
-            nullcontext(zarr.open_group(draft, mode="r+", use_consolidated=False))
-            if as_zarr
-            else h5py.File(draft, "r+")
-        ) as root:
-            _write_matrix(root, annotations.shape, blocks)
-        if as_zarr:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Consolidated metadata")  # anndata relies on it.
-                zarr.consolidate_metadata(str(draft))
-        if path.is_dir():
-            path.rename(Path(scratch) / "replaced")
-        draft.replace(path)
+
+def _write_zarr(path: Path, annotations: anndata.AnnData, blocks: Iterable[Any]) -> None:
+    annotations.write_zarr(path)
+    root = zarr.open_group(path, mode="r+", use_consolidated=False)
+    _write_matrix(root, annotations.shape, blocks)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Consolidated metadata")  # anndata relies on it.
+        zarr.consolidate_metadata(str(path))
+
+
+def _write_h5ad(path: Path, annotations: anndata.AnnData, blocks: Iterable[Any]) -> None:
+    annotations.strings_to_categoricals()
+    with _DeferredErrors(path, "w+") as file:
+        try:
+            with h5py.File(file, "w") as root:
+                anndata.io.write_elem(root, "/", annotations)
+                for name in ("X", "raw"):
+                    if getattr(annotations, name) is None:
+                        root.pop(name, None)
+                _write_matrix(root, annotations.shape, file.while_sound(blocks))
+        finally:
+            if file.error is not None:
+                raise file.error
+
+
+class _DeferredErrors(io.FileIO):
+    """A file that keeps a failed write from HDF5, which would crash the process on closing it."""
+
+    error: OSError | None = None
+
+    def write(self, content: Any) -> int:
+        left = whole = memoryview(content).cast("B")
+        try:
+            while left and self.error is None:
+                left = left[super().write(left) :]
+        except OSError as error:
+            self.error = error
+        return len(whole)
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self.error = self.error or error
+            return 0
+
+    def while_sound(self, blocks: Iterable[Any]) -> Iterator[Any]:
+        """`blocks`, up to the first failed write."""
+        return itertools.takewhile(lambda _: self.error is None, blocks)
 
 
 def _write_matrix(root: Any, shape: tuple[int, int], blocks: Iterable[Any]) -> None:

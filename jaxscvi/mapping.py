@@ -6,83 +6,143 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from jaxscvi import core
-from jaxscvi.core.statistics import library_statistics
+from jaxscvi import core, identity
+from jaxscvi.chunks import Job
+from jaxscvi.core.statistics import indicator, library_statistics
 from jaxscvi.data.columns import read_labels
 from jaxscvi.data.dataset import Dataset
 from jaxscvi.data.fields import as_list
-from jaxscvi.data.files import Files, Source
+from jaxscvi.data.files import Source
 from jaxscvi.data.labels import given_labels
-from jaxscvi.data.schema import QUERY_KEY, REFERENCE, Schema, digest
+from jaxscvi.data.schema import QUERY_KEY, REFERENCE, Schema
 from jaxscvi.messages import some
+from jaxscvi.saved import Contents
 
 logger = logging.getLogger("jaxscvi")
 
 
-def extend_schema(reference: Schema, query: Source) -> Schema:
-    """Add the query's batches and categories, and note the genes that it lacks."""
-    absent = _absent_genes(pd.Index(reference.genes), query)
+def mark(reference: Schema, query: Source) -> None:
+    """Make `query` a batch of its own, if neither it nor the reference has a column of batches."""
+    if reference.fields.batch_key in (None, QUERY_KEY) and QUERY_KEY not in query.obs:
+        n_before = len(reference.batches)
+        query.obs[QUERY_KEY] = "query" if n_before == 1 else f"query{n_before}"
+
+
+def extend(
+    reference: Contents, query: Source, origin: pd.Categorical | None = None, all_new: bool = False
+) -> tuple[Contents, Dataset]:
+    """The reference, frozen, with fresh weights for what the query adds; and the encoded query.
+
+    Parameters
+    ----------
+    origin
+        The name of each cell's input. A batch's name may mean something else in each.
+    all_new
+        Take every batch as new, without a look at its counts.
+    """
+    schema = _with_new_levels(reference.schema, query)
+    data = schema.encode(query, shared=True, may_lack=True)
+    if not data.totals.any():
+        raise ValueError("The query has no counts in the reference's genes.")
+    if origin is None:
+        origin = pd.Categorical(["query"]).repeat(len(data))
+    batch = _settle_known_names(reference, schema, data, query.obs, origin, all_new)
+    _note_unmeasured(schema, data, batch, len(reference.schema.batches))
+
+    config = reference.vae.config
+    earlier = (*config.earlier_levels, config.levels)
+    vae = reference.vae.clone(config=replace(config, **schema.sizes, earlier_levels=earlier))
+    data = schema.in_batches(data, batch)
+    variables = _extend_variables(vae, reference.vae.config, reference.variables or {}, data)
+    return Contents(schema, vae, variables, [], reference.seed), data
+
+
+def query_rows(config: core.Config, data: Dataset) -> np.ndarray:
+    """The rows that the last query's weights act on: those in a batch or category that it added."""
+    cells, known = data.covariates, config.earlier_levels[-1]
+    codes = np.column_stack([cells.batch, *([cells.categorical] if config.n_categories else [])])
+    return np.flatnonzero((codes >= known).any(axis=1))
+
+
+def _with_new_levels(reference: Schema, query: Source) -> Schema:
     fields, levels = reference.fields, dict(reference.levels)
     if fields.batch_key is None:
         fields, levels[QUERY_KEY] = replace(fields, batch_key=QUERY_KEY), [REFERENCE]
-    if fields.batch_key == QUERY_KEY and QUERY_KEY not in query.obs:
-        n_before = len(levels[QUERY_KEY])
-        query.obs[QUERY_KEY] = "query" if n_before == 1 else f"query{n_before}"
-
-    batch_key = str(fields.batch_key)
-    batches = read_labels(query.obs, batch_key).categories
-    if len(clashing := batches.intersection(levels[batch_key])):
-        raise ValueError(
-            f"The query's adata.obs[{batch_key!r}] holds {some(clashing)}, which the reference has "
-            "too. If these are new batches, rename them. If they are the reference's own, leave "
-            "them out: the reference handles them as it is."
-        )
     for key in (*as_list(fields.batch_key), *fields.categorical_covariate_keys):
-        new = read_labels(query.obs, key).categories.difference(levels[key])
-        levels[key] = [*levels[key], *new]
-
+        if key != QUERY_KEY or key in query.obs:
+            new = read_labels(query.obs, key, key == QUERY_KEY).categories.difference(levels[key])
+            levels[key] = [*levels[key], *new]
     if reference.labels and fields.labels_key in query.obs:
         lacking = given_labels(query.obs, fields).categories.difference(reference.labels)
         if len(lacking):
             message = "The reference lacks the query's label(s) %s, so it cannot predict them."
             logger.warning(message, some(lacking))
-    padded = reference.padded_genes | {batch: absent for batch in batches if absent}
-    return replace(reference, fields=fields, levels=levels, padded_genes=padded)
+    return replace(reference, fields=fields, levels=levels)
 
 
-def remember(schema: Schema, query: Dataset) -> None:
-    """Let `schema` know a query of one batch again if it comes without its mark."""
-    codes = np.unique(query.covariates.batch)
-    if schema.fields.batch_key == QUERY_KEY and len(codes) == 1:
-        hashes = [digest(query.names), digest(query.facts.checksum)]
-        schema.marked_queries = schema.marked_queries | {schema.batches[codes[0]]: hashes}
+def _settle_known_names(
+    reference: Contents,
+    schema: Schema,
+    data: Dataset,
+    obs: pd.DataFrame,
+    origin: pd.Categorical,
+    all_new: bool,
+) -> np.ndarray:
+    """Each cell's batch. Cells that only share a known batch's name get a new one in `schema`."""
+    config, key = reference.vae.config, str(schema.fields.batch_key)
+    batch = data.covariates.batch.copy()
+    rows = np.flatnonzero(batch < config.n_batches)
+    if not len(rows):
+        return batch
+    labels = read_labels(obs, key, True) if key in obs else pd.Categorical([None]).repeat(len(data))
+    groups, pairs = pd.factorize(pd.MultiIndex.from_arrays([origin[rows], labels.codes[rows]]))
+    new = np.arange(len(pairs))
+    if not all_new:
+        known = data
+        if config.n_categories:  # The reference has no weights for a new category.
+            categorical = np.minimum(data.covariates.categorical, np.array(config.n_categories) - 1)
+            known = replace(data, covariates=data.covariates._replace(categorical=categorical))
+        job = Job(reference.vae, reference.variables or {}, known, rows)
+        batch = identity.likeliest_batches(job, schema, obs)
+        job = job._replace(data=schema.in_batches(known, batch))
+        new = identity.strangers(job, groups, identity.WORTH_ADAPTING, schema)
 
-
-def _absent_genes(genes: pd.Index, query: Source) -> list[str]:
-    each = [p.columns.index for p in query.parts] if isinstance(query, Files) else [query.var_names]
-    absent = genes[~np.all([genes.isin(present) for present in each], axis=0)]
-    lack = f"The query lacks {len(absent):,} of the reference's {len(genes):,} genes"
-    if len(absent) > len(genes) / 2:
-        raise ValueError(
-            f"{lack}, such as {some(absent)}, which is too many to pad with zeros. Its own are "
-            f"named like {some(each[0][:3])}. Are one symbols and the other Ensembl ids?"
+    for group in np.sort(new):
+        source, code = pairs[group]
+        label = labels.categories[code] if code >= 0 else None
+        name = (
+            source
+            if label is None
+            else f"{label}-{source if len(origin.categories) > 1 else 'query'}"
         )
-    if len(absent):
-        logger.warning("%s, which count as zeros: %s.", lack, some(absent))
-    return list(absent)
+        while name in schema.batches:
+            name += "-query"
+        batch[rows[groups == group]] = len(schema.batches)
+        schema.levels[key] = [*schema.batches, name]
+        if label is not None:
+            schema.namesakes = schema.namesakes | {name: label}
+            if not all_new:
+                message = "By its counts, the batch %r is not the model's own. It is mapped as %r."
+                logger.warning(message, label, name)
+    return batch
 
 
-def extend_vae(reference: core.VAE, schema: Schema) -> core.VAE:
-    """The reference, frozen, with weights for the levels that `schema` adds."""
-    config = reference.config
-    earlier = (*config.earlier_levels, config.levels)
-    return reference.clone(config=replace(config, **schema.sizes, earlier_levels=earlier))
+def _note_unmeasured(schema: Schema, data: Dataset, batch: np.ndarray, n_known: int) -> None:
+    genes, panels = pd.Index(schema.genes), data.panels
+    if panels.measured.all():
+        return
+    message = "The query lacks %d of the reference's %d genes, which count as not measured: %s."
+    logger.warning(message, (~panels.shared).sum(), len(genes), some(genes[~panels.shared]))
+    for code in np.unique(batch[batch >= n_known]):
+        absent = genes[~panels.measured[np.unique(panels.codes[batch == code])].any(axis=0)]
+        if len(absent):
+            schema.unmeasured_genes = schema.unmeasured_genes | {schema.batches[code]: list(absent)}
 
 
-def extend_variables(vae: core.VAE, reference: core.Variables, query: Dataset) -> core.Variables:
-    """The reference's variables, the query's fresh weights, and its batches' library priors."""
-    if not query.totals.any():
-        raise ValueError("The query has no counts in the reference's genes.")
+def _extend_variables(
+    vae: core.VAE, before: core.Config, reference: core.Variables, query: Dataset
+) -> core.Variables:
+    """The reference's variables, the query's fresh weights, and its batches' statistics."""
     own = library_statistics(query.covariates.batch, vae.config.n_batches, query.totals)
     statistics = {}
     for name, values in own.items():
@@ -90,4 +150,10 @@ def extend_variables(vae: core.VAE, reference: core.Variables, query: Dataset) -
         statistics[name] = np.concatenate([old, values[len(old) :]], dtype=np.float32)
     # The reference's size is not known, so the query weighs as much as all that came before.
     statistics["batch_shares"] /= statistics["batch_shares"].sum()
+    batch, sums = query.covariates.batch, np.ones((vae.config.n_batches, before.n_genes))
+    for place, counts in query.blocks(np.arange(len(query))):
+        sums += indicator(batch[place], len(sums)) @ counts
+    shares = sums[before.n_batches :] / sums[before.n_batches :].sum(axis=1, keepdims=True)
+    earlier = identity.known_log_shares(before, reference)[before.reference_levels[0] :]
+    statistics["query_log_shares"] = np.vstack([earlier, np.log(shares)], dtype=np.float32)
     return core.extend_variables(vae, np.zeros(2, np.uint32), reference, statistics)

@@ -4,7 +4,7 @@ import difflib
 import functools
 import inspect
 import numbers
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
@@ -49,15 +49,29 @@ def require_between(name: str, value: Any, low: float, high: float, ends: str = 
         )
 
 
+def _is_truth_value(value: Any) -> bool:
+    return isinstance(value, Hashable) and value in (True, False)
+
+
 def suggesting_keywords(function: Callable[P, R]) -> Callable[P, R]:
-    """Make a mistyped keyword argument raise a `TypeError` that names the close matches."""
-    known = [name for name in inspect.signature(function).parameters if name not in ("self", "cls")]
+    """Raise `TypeError` for a mistyped keyword, and for a flag given anything but a truth value.
+
+    Any text counts as true, so ``save(folder, "prefix_")`` would otherwise overwrite.
+    """
+    parameters = inspect.signature(function).parameters
+    known = [name for name in parameters if name not in ("self", "cls")]
+    flags = {name for name in known if isinstance(parameters[name].default, bool)}
 
     @functools.wraps(function)
     def checked(*args: P.args, **kwargs: P.kwargs) -> R:
-        for name in kwargs:
-            if name not in known:
+        for name, value in (*zip(parameters, args, strict=False), *kwargs.items()):
+            if name not in parameters:
                 raise TypeError(not_found(f"argument of {function.__qualname__}:", name, known))
+            if name in flags and not (value is None or _is_truth_value(value)):
+                raise TypeError(
+                    f"The argument {name} of {function.__qualname__} must be True or False, not "
+                    f"{value!r}. Its arguments are, in order: {', '.join(known)}."
+                )
         return function(*args, **kwargs)
 
     return checked

@@ -43,7 +43,7 @@ def embedding(adata: AnnData, color: str, basis: str | None = None, ax: Axes | N
     """
     basis = basis or ("X_umap" if "X_umap" in adata.obsm else "X_scVI")
     require_choice("key of adata.obsm", basis, adata.obsm)
-    if color == "depth" and color not in adata.obs:
+    if is_total := color == "depth" and color not in adata.obs:
         values = pd.Series(np.ravel(adata.X.sum(axis=1)), dtype=float)
     else:
         values = column(adata.obs, color)
@@ -53,7 +53,7 @@ def embedding(adata: AnnData, color: str, basis: str | None = None, ax: Axes | N
     (x, y), values = np.asarray(adata.obsm[basis])[order, :2].T, values.iloc[order]
     style = {"s": np.clip(12_000 / adata.n_obs, 0.5, 20), "linewidths": 0, "rasterized": True}
     if pd.api.types.is_numeric_dtype(values) and values.nunique() > 12:
-        norm = LogNorm(clip=True) if color == "depth" else None
+        norm = LogNorm(clip=True) if is_total else None
         shades = values.clip(lower=1) if norm else values
         ax.figure.colorbar(ax.scatter(x, y, c=shades, norm=norm, **style), ax=ax)
     else:

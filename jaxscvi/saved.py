@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxscvi import core, store
+from jaxscvi.core.recipe import is_long_run
 from jaxscvi.data.fields import Fields
 from jaxscvi.data.schema import Schema
 from jaxscvi.scvi_tools import archive, settings, weights
@@ -52,10 +53,22 @@ def load(folder: Path, parts: dict[str, Any]) -> Contents:
             f"given {_part_names(vae)}. Parts are code and are not saved: pass the same ones."
         )
     core.check_variables(vae, variables)
-    schema = Schema(**description["schema"] | {"fields": Fields(**description["schema"]["fields"])})
+    schema = _schema(description, vae.config)
     return Contents(
         schema, vae, jax.device_put(variables), description["history"], description["seed"]
     )
+
+
+def _schema(description: dict[str, Any], config: core.Config) -> Schema:
+    """The schema of any format, as today's."""
+    stored = description["schema"]
+    if description["format_version"] < 3:
+        stored.pop("marked_queries", None)  # Hashes. A query is known by its counts instead.
+        padded = stored.pop("padded_genes", {})
+        stored |= {"unmeasured_genes": padded, "padded_batches": list(padded)}
+        n_epochs = 0 if config.earlier_levels else len(description["history"])
+        stored["long_trained"] = is_long_run(n_epochs)
+    return Schema(**stored | {"fields": Fields(**stored["fields"])})
 
 
 def _from_scvi_tools(path: Path) -> Contents:

@@ -2,9 +2,7 @@
 
 import hashlib
 import json
-import os
 import re
-import uuid
 from pathlib import Path
 from typing import Any
 
@@ -12,23 +10,16 @@ import numpy as np
 import safetensors.numpy
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-FORMAT_VERSION = 2
+from jaxscvi import drafts
+
+FORMAT_VERSION = 3
 MANIFEST = "jaxscvi.json"
 
 
 def write(
     folder: Path, description: dict[str, Any], variables: Any, overwrite: bool, name: str = MANIFEST
 ) -> None:
-    """Save a model, so that a failure at any point leaves an older one whole.
-
-    The weights go under a name made from their checksum. Renaming the manifest into place is
-    then the one step that switches from the old model to the new.
-    """
-    manifest_path = folder / name
-    if manifest_path.exists() and not overwrite:
-        raise FileExistsError(f"{folder} already holds a model. Pass overwrite=True to replace it.")
-    old = manifest_path.read_bytes() if manifest_path.exists() else b""
-
+    """Save a model, so that a failure at any point leaves an older one whole."""
     # safetensors stores a non-contiguous array scrambled.
     arrays = {path: np.array(a, order="C") for path, a in flatten_dict(variables, sep="/").items()}
     weights = safetensors.numpy.save(arrays)
@@ -36,12 +27,22 @@ def write(
     manifest = json.loads(json.dumps(manifest, default=lambda number: number.item()))
     manifest["sha256"] = _manifest_sha256(manifest)
 
-    folder.mkdir(parents=True, exist_ok=True)
-    _replace(_weights_path(folder, manifest["weights_sha256"]), weights)
-    _replace(manifest_path, json.dumps(manifest, indent=1).encode())
-    stale = re.search(rb'"weights_sha256": "([0-9a-f]{64})"', old)
-    if stale and stale[1].decode() != manifest["weights_sha256"]:
-        _weights_path(folder, stale[1].decode()).unlink(missing_ok=True)
+    with drafts.claim(folder, name, wait=60) as draft:
+        if (folder / name).exists() and not overwrite:
+            raise FileExistsError(
+                f"{folder} already holds a model. Pass overwrite=True to replace it."
+            )
+        _weights_path(draft.path, manifest["weights_sha256"]).write_bytes(weights)
+        (draft.path / name).write_bytes(json.dumps(manifest, indent=1).encode())
+        draft.publish(stale=files(folder, name))
+
+
+def files(folder: Path, name: str = MANIFEST) -> list[Path]:
+    """The files of the model in `folder`, even a damaged one, relative to the folder."""
+    if not (folder / name).exists():
+        return []
+    checksums = re.findall(rb'"weights_sha256": "([0-9a-f]{64})"', (folder / name).read_bytes())
+    return [Path(name), *(_weights_path(Path(), found.decode()) for found in checksums[:1])]
 
 
 def read(folder: Path, name: str = MANIFEST) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -89,15 +90,3 @@ def _damaged(path: Path, reason: str) -> ValueError:
     return ValueError(
         f"{path} is damaged: {reason}. Copy the model's folder again, or save it anew."
     )
-
-
-def _replace(path: Path, content: bytes) -> None:
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -157,38 +157,10 @@ def test_mapping_mixes_the_query_in_and_a_second_query_leaves_the_first_alone(
     )
 
 
-def test_a_reference_without_batches_takes_a_query(adata, train, write, caplog):
-    model, query = train(adata, batch_key=None), adata[:200].copy()
-    path, mapped = write(query), SCVI.load_query_data(query, model)
-    mapped.train(3, **QUIET)
-    before = model.get_latent_representation()
-    np.testing.assert_array_equal(mapped.get_latent_representation(adata), before)
-    assert "count as the reference" in caplog.text
-    adapted = mapped.get_latent_representation()
-    assert not np.allclose(adapted, before[:200])
-    for again in (query.copy(), path):
-        np.testing.assert_array_equal(mapped.get_latent_representation(again), adapted)
-
-
-def test_missing_genes_count_as_zeros_for_the_query_alone(scvi, reference, query, caplog):
-    model = SCVI.load_query_data(query[:, 10:][:, ::-1], scvi)
-    assert "lacks 10 of the reference's 150 genes" in caplog.text
-    np.testing.assert_array_equal(
-        model.get_cells().counts, query.X.toarray() * (np.arange(150) >= 10)
-    )
-    with pytest.raises(ValueError, match="lack 10 of the model's"):
-        model.get_cells(reference[:, 10:])
-    with pytest.raises(ValueError, match=r"lacks 90 of .* Ensembl"):
-        SCVI.load_query_data(query[:, 90:], scvi)
-
-
-def test_a_query_with_a_known_batch_or_an_unknown_label(scanvi, query, caplog):
+def test_a_query_with_an_unknown_label(scanvi, query, caplog):
     query.obs["label"] = query.obs.cell_type
     assert SCANVI.load_query_data(query, scanvi).schema.labels == scanvi.schema.labels
     assert "lacks the query's label(s) 'type3'" in caplog.text
-    query.obs["batch"] = "batch1"
-    with pytest.raises(ValueError, match=r"'batch1', which the reference has too.*rename"):
-        SCANVI.load_query_data(query, scanvi)
 
 
 @pytest.mark.parametrize(

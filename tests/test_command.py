@@ -1,5 +1,6 @@
 import json
 import shutil
+import tempfile
 
 import anndata
 import numpy as np
@@ -67,8 +68,8 @@ def test_embed_de_and_annotate(fitted, tmp_path):
     expected = anndata.read_h5ad(result)[again.obs_names].obsm["X_scVI"]
     np.testing.assert_array_equal(again.obsm["X_scVI"], expected)
 
-    run("de", model, result, "--groupby", "cell_type", "--group1", "type1", "-o", tmp_path)
-    top = pd.read_csv(tmp_path / "de.csv").query("lfc_mean > 0").gene[:10].str.lstrip("'")
+    run("de", model, result, "--groupby", "cell_type", "--group1", "type1", "-o", tmp_path / "de")
+    top = pd.read_csv(tmp_path / "de" / "de.csv").query("lfc_mean > 0").gene[:10].str.lstrip("'")
     assert set(adata.var.marker_of[top]) == {"type1"}
 
     run("annotate", model, folder / "batch2.csv", "-o", tmp_path)
@@ -77,7 +78,7 @@ def test_embed_de_and_annotate(fitted, tmp_path):
     assert SCANVI.load(tmp_path / "model").schema.batches == ["batch0", "batch1", "batch2"]
 
 
-def test_known_and_new_batches_ensembl_ids_and_a_name_that_clashes(fitted, write, tmp_path, caplog):
+def test_known_and_new_batches_ensembl_ids_and_a_name_that_clashes(fitted, write, tmp_path):
     folder, adata = fitted
     model, cells = folder / "out" / "model", adata.copy()
     cells.var["gene_ids"], cells.var_names = cells.var_names, [f"symbol{i}" for i in range(150)]
@@ -88,7 +89,6 @@ def test_known_and_new_batches_ensembl_ids_and_a_name_that_clashes(fitted, write
     )
     np.testing.assert_array_equal(result[fit.obs_names].obsm["X_scVI"], fit.obsm["X_scVI"])
     assert result.obsm["X_scVI_input"].shape == (900, 2)
-    assert "has the batch(es) 'batch0', 'batch1' already" in caplog.text
 
     same_name = adata[adata.obs.batch == "batch2"].copy()
     same_name.obs["batch"], same_name.X[0] = "batch0", 0
@@ -140,17 +140,19 @@ def test_a_late_failure_keeps_the_model_and_ctrl_c_keeps_nothing(
     adata, write, tmp_path, monkeypatch, capsys
 ):
     words = ["fit", write(adata), "--batch-key", "batch", "--max-epochs", 2, "-o"]
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     monkeypatch.setattr(analysis, "layout", lambda *_: 1 / 0)
     code, line = fails(capsys, *words, tmp_path / "late")
     assert (code, "model is safe" in line) == (1, True)
-    assert SCVI.load(tmp_path / "late" / "model").is_trained
+    assert SCVI.load(line.split()[-1].rstrip(".")).is_trained
+    assert not (tmp_path / "late").exists()
 
     def interrupt(*_):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(feed.Feed, "legs", interrupt)
     assert fails(capsys, *words, tmp_path / "stopped")[0] == 130
-    assert not list((tmp_path / "stopped").iterdir())
+    assert not (tmp_path / "stopped").exists()
 
 
 def test_demo(tmp_path, monkeypatch, capsys):

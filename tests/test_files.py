@@ -84,7 +84,7 @@ def test_a_sorted_file_fits_as_well_as_memory(adata, model, write):
 
 
 class FakeData:
-    on_disk, compact_dtype = True, np.dtype(np.uint16)
+    on_disk, dense_bytes = True, 200
 
     def __init__(self, n_cells):
         self.counts = np.empty((0, 100))
@@ -174,8 +174,7 @@ def test_a_file_that_changes_stops_training_and_the_model_is_kept(adata, model, 
 
 def test_genes_that_do_not_match(adata, write):
     paths = [write(adata, "a.h5ad"), write(adata[:, 2:].copy(), "b.h5ad")]
-    with pytest.raises(ValueError, match=r"b\.h5ad do not match.*'gene0'.*genes="):
-        SCVI(paths)
+    assert SCVI(paths).schema.genes == list(adata.var_names[2:])
     with pytest.raises(ValueError, match=r"b\.h5ad: Unknown gene 'gene1'"):
         SCVI(paths, genes=["gene1", "gene5"])
     assert SCVI(paths, genes=adata.var_names[2:]).vae.config.n_genes == 98

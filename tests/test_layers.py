@@ -5,14 +5,14 @@ import jaxscvi
 
 # From the bottom up. A module may import from its own layer and from those before it.
 LAYERS = [
-    {"messages", "logarithms", "processes", "progress"},
+    {"drafts", "messages", "logarithms", "processes", "progress"},
     {"logpmf"},
     {"distributions"},
     {"core"},
     {"data", "device", "store"},
-    {"chunks", "export", "mapping", "scvi_tools"},
-    {"fit", "de", "gene_checks", "saved", "read", "analysis", "metrics", "pl"},
-    {"report"},
+    {"chunks", "export", "scvi_tools", "droplets"},
+    {"fit", "de", "gene_checks", "identity", "saved", "read", "analysis", "metrics", "pl"},
+    {"mapping", "report"},
     {"model", "datasets"},
     {"__init__", "__version__"},
     {"cli"},

@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import io, sparse
 
+from jaxscvi import SCVI
 from jaxscvi.read import cell_table, inputs
 
 GENES = ["NA", "nan", "1-Mar", "ACTB", "5'UTR, x"]
@@ -55,17 +56,20 @@ def test_tables_as_people_save_them(
     ("content", "message"),
     [
         (b",a,b\nx,1,2\ny,3,4", "--genes-in rows or --genes-in columns"),
-        (b",a,b\nx,1,2\ny,,4", "Line 3 .* holds '' under 'a'"),
-        (b"id,symbol,b\n1,x,2\n2,y,4", "Line 2 .* holds 'x' under 'symbol'"),
+        (b",cell1,cell2\nx,1,2\ny,,4", "Line 3 .* holds '' under 'cell1'"),
+        (b",gene1,gene2,gene3\nx,1,2,3\ny,4,five,6\nz,7,8,9", "Line 3 .* 'five' under 'gene2'"),
+        (b",gene1,gene2,gene3\nx,1,NA,3\ny,4,NA,6\nz,7,NA,9", "Line 2 .* 'NA' under 'gene2'"),
         (b",a,b\nx,1,2\nw,1\ny,3,4\nz,1,1\nv,1,1", "Line 3 .* 2 field"),
         (b"a,b,c\n0,1,2\n0,3,4\n1,1,1", "first column .* holds counts"),
         (b"x,0,0,1\ny,3,4,1\nz,1,1,1", "header .* holds counts"),
         (b",gene1,gene2,gene3\nx,1,-2,0\ny,3,4,0", "t.csv.*negative"),
         (",a,b\nx,1,2".encode("utf-16"), "not UTF-8"),
-        (b";a;b\nx;1.400;2\ny;3;4", "Line 2 .* '1.400', where the point may mark thousands"),
+        (
+            b";cell1;cell2\nx;1.400;2\ny;3;4",
+            "Line 2 .* '1.400', where the point may mark thousands",
+        ),
         (b"g,a,b\n,1,2\ny,3,4", "first column .* lacks 1 of its names"),
         (b"g,a,b,\nx,1,2,3\ny,3,4,7", "last column .* has no name"),
-        (f"g,entrez,{','.join(f'cell{i}' for i in range(10))}\nx{',1' * 11}".encode(), "'entrez'"),
         (b"", "t.csv"),
     ],
 )
@@ -93,13 +97,14 @@ def matrix_market(folder, prefix="", kinds=("Gene Expression",) * 5):
     return folder
 
 
-def test_matrix_market_folders(tmp_path, caplog):
+def test_matrix_market_folders(tmp_path):
     assert_clean(inputs.read([matrix_market(tmp_path, "GSM1_")]).adata)
     matrix_market(tmp_path, "GSM2_", ["Gene Expression"] * 4 + ["Antibody Capture"])
     with pytest.raises(ValueError, match="several matrices"):
         inputs.read([tmp_path])
-    assert inputs.read([tmp_path / "GSM2_matrix.mtx"]).adata.shape == (3, 4)
-    assert "leaving out 1 features of 'Antibody Capture'" in caplog.text
+    adata = inputs.read([tmp_path / "GSM2_matrix.mtx"]).adata
+    assert adata.shape == (3, 4)
+    assert adata.obsm["Antibody Capture"].to_dict("list") == {GENES[4]: [7, 0, 4]}
 
 
 def test_upper_case_folders_with_dots_and_float16(tmp_path, write):
@@ -156,19 +161,20 @@ def test_several_inputs_keep_every_cell_gene_and_count(write, streamed, monkeypa
         write(anndata.AnnData(whole[:, :0:-1].to_df()), "b.zarr"),
     ]
     found = inputs.read(paths)
-    assert (bool(found.matrices), list(found.shared_genes)) == (streamed, GENES[1:4])
+    assert bool(found.matrices) == streamed
     found.write(tmp_path / "out.h5ad")
     result = anndata.read_h5ad(tmp_path / "out.h5ad")
     assert list(result.obs_names) == [f"{cell}-{name}" for name in "ab" for cell in CELLS]
     expected = np.vstack([whole.X * [1, 1, 1, 1, 0], whole.X * [0, 1, 1, 1, 1]])
     np.testing.assert_array_equal(result[:, GENES].X.toarray(), expected)
+    assert SCVI(result).schema.genes == GENES[1:4]
 
 
 def test_metadata_is_joined_by_barcode(tmp_path, caplog):
-    path, obs = tmp_path / "obs.csv", pd.DataFrame(index=CELLS)
+    path, cells = tmp_path / "obs.csv", (pd.Index(CELLS), np.ones(3, bool))
     top = "Table S1; cells\n\n;;Donor\nlane;Barcode;age\n"
     path.write_text(f"{top}01;{CELLS[2]};40\n1;{CELLS[0]};NA\n2;other;3\n")
-    cell_table.join(path, obs)
+    obs = cell_table.read(path, *cells)
     assert obs.astype(str).fillna("nan").to_dict("list") == {
         "lane": ["1", "nan", "01"],
         "age": ["nan", "nan", "40.0"],
@@ -180,7 +186,7 @@ def test_metadata_is_joined_by_barcode(tmp_path, caplog):
     ):
         path.write_text("\n".join(["barcode,kind", *rows]))
         with pytest.raises(ValueError, match=message):
-            cell_table.join(path, obs)
+            cell_table.read(path, *cells)
 
 
 @pytest.mark.skipif(not FORMATS.exists(), reason="needs JAXSCVI_DATA")

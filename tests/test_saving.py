@@ -84,7 +84,7 @@ def test_a_failed_save_leaves_the_older_model_whole(
     with pytest.raises(OSError, match="No space"):
         newer.save(folder, overwrite=True)
     assert SCVI.load(folder, adata).get_elbo() == model.get_elbo()
-    assert not list(folder.glob("*.partial"))
+    assert len(list(folder.iterdir())) == 2
 
 
 @pytest.mark.parametrize("pattern", ["*.json", "*.safetensors"])

@@ -18,7 +18,6 @@ _FLAGS = {
     r"check_counts=False": "--no-check-counts",
     r"batch_correction=False": "--no-batch-correction",
     r"pass sample_key": "use jaxscvi de --sample-key",
-    r"Pass data with every gene": "Add --as-query to count them as zeros, or give every gene",
     r"unlabeled_category": "--unlabeled",
     r"adata\.(obs|X|layers|raw)": r"\1",
 }

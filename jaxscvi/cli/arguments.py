@@ -46,7 +46,7 @@ def parser() -> argparse.ArgumentParser:
             made.add_argument(
                 "--as-query",
                 action="store_true",
-                help="the cells are a new batch, whatever its name",
+                help="the cells are new batches, whatever their names and counts",
             )
         if name != "demo":
             _add_inputs(made)
@@ -81,16 +81,19 @@ def parser() -> argparse.ArgumentParser:
 
 def _add_inputs(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    formats = "h5ad, Zarr, 10x .h5 or matrix folder, or a table; several become batches"
+    formats = "h5ad, Zarr, 10x .h5, a .mtx file or its folder, or a table; several become batches"
     add("inputs", metavar="INPUT", type=Path, nargs="+", help=formats)
     add("-o", "--output", metavar="DIR", type=Path, required=True, help="the folder of the results")
     add("--overwrite", action="store_true", help="replace earlier results in DIR")
     add("--batch-key", metavar="K", help="the column of the batches")
     add("--layer", metavar="L", help="the layer with the counts (default: X)")
     add("--obs", metavar="TABLE", type=Path, help="cell metadata, joined by barcode")
-    add("--genes-in", choices=["rows", "columns"], help="of a table (default: told from the names)")
+    add(
+        "--genes-in", choices=["rows", "columns"], help="of a table or .mtx (default: by the names)"
+    )
     add("--genome", metavar="NAME", help="of a 10x file that holds several")
     add("--no-check-counts", action="store_true", help="accept values that look normalised")
+    add("--keep-droplets", action="store_true", help="take every barcode as a cell")
 
 
 def _positive(text: str) -> int:

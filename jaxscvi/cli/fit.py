@@ -1,9 +1,12 @@
 """`jaxscvi fit` and `jaxscvi demo`."""
 
 import argparse
+import contextlib
 import itertools
 import logging
+import tempfile
 import time
+import uuid
 from pathlib import Path
 
 import numpy as np
@@ -12,107 +15,123 @@ from anndata import AnnData
 from scipy import sparse
 
 from jaxscvi import analysis, datasets
-from jaxscvi.cli import steps
+from jaxscvi.cli import folder, steps
 from jaxscvi.cli.arguments import parser
 from jaxscvi.data.columns import column, read_labels
 from jaxscvi.data.fields import Fields
+from jaxscvi.data.files import Source
 from jaxscvi.data.labels import learn_labels
+from jaxscvi.data.schema import genes_to_model
 from jaxscvi.messages import require_whole, some
 from jaxscvi.model import SCANVI, SCVI
 from jaxscvi.read.inputs import Inputs
 from jaxscvi.report import page
 
 logger = logging.getLogger("jaxscvi")
-RESULTS = ("result.h5ad", "markers.csv", "report.html")
+_NAMES = (folder.MODEL, folder.RESULT, "markers.csv", "report.html")
 _MOST_GENES, _VARIABLE_GENES, _MOST_HELD_OUT = 4000, 2000, 5000
 
 
 def fit(arguments: argparse.Namespace) -> None:
     """From files of counts to a model, results and a report."""
-    steps.check_folder(arguments, ["model", *RESULTS])
-    _run(steps.read_inputs(arguments, arguments.layer), arguments)
+    with folder.claim(arguments, _NAMES) as results:
+        inputs, rows = steps.read_inputs(arguments, arguments.layer, arguments.batch_key)
+        _run(inputs, rows, arguments, results.path)
 
 
 def demo(arguments: argparse.Namespace) -> None:
     """`fit` on the built-in cells."""
     names = itertools.chain(["jaxscvi-demo"], (f"jaxscvi-demo-{i}" for i in itertools.count(2)))
-    folder = arguments.output or next(Path(name) for name in names if not Path(name).exists())
-    if folder.exists() and any(folder.iterdir()):
-        raise FileExistsError(f"{folder} is not empty. Choose another folder with -o.")
+    output = arguments.output or next(Path(name) for name in names if not Path(name).exists())
+    if any(output.glob("[!.]*")):
+        raise FileExistsError(f"{output} is not empty. Choose another folder with -o.")
     adata = datasets.pbmc()
     logger.info("Fitting %d blood cells by %d genes (Zheng et al. 2017).", *adata.shape)
-    settings = parser().parse_args(["fit", "built-in", f"--output={folder}", "--groupby=cell_type"])
+    settings = parser().parse_args(["fit", "built-in", f"--output={output}", "--groupby=cell_type"])
     settings.command_line = arguments.command_line
-    origin = pd.Categorical(["built-in"] * adata.n_obs)
-    markers = _run(Inputs(adata, adata.var_names, origin, None), settings)
+    inputs = Inputs(adata, pd.Categorical(["built-in"] * adata.n_obs), None)
+    with folder.claim(settings, _NAMES) as results:
+        markers = _run(inputs, np.arange(adata.n_obs), settings, results.path)
     print("Top genes of each cell type:")
     for cell_type, genes in page.top_markers(markers, 5).items():
         print(f"  {cell_type:30}{' '.join(genes)}")
 
 
-def _run(inputs: Inputs, arguments: argparse.Namespace) -> pd.DataFrame:
-    start, folder, obs = time.perf_counter(), arguments.output, inputs.adata.obs
+def _run(
+    inputs: Inputs, rows: np.ndarray, arguments: argparse.Namespace, draft: Path
+) -> pd.DataFrame:
+    """Fit the cells at `rows`, write every result into `draft`, and return the markers."""
+    start = time.perf_counter()
     require_whole("--seed", arguments.seed, 0)
     batch_key = _batch_key(inputs, arguments.batch_key)
+    obs = inputs.adata.obs.iloc[rows]
+    if batch_key is not None:
+        read_labels(obs, batch_key)
     if arguments.groupby not in (None, "leiden"):
         column(obs, arguments.groupby)
     if arguments.labels_key is not None:
         learn_labels(
             obs, Fields(labels_key=arguments.labels_key, unlabeled_category=arguments.unlabeled)
         )
-    folder.mkdir(parents=True, exist_ok=True)
 
-    genes = _genes(inputs, batch_key, arguments.n_genes, arguments.seed)
-    model = _trained(inputs, genes, batch_key, arguments)
-    model.save(folder / "model", overwrite=True)
-    for name in RESULTS:  # Earlier results must not outlive their model.
-        (folder / name).unlink(missing_ok=True)
+    genes = _genes(inputs, rows, batch_key, arguments.n_genes, arguments.seed)
+    model = _trained(inputs.for_model(genes, rows), batch_key, arguments)
     try:
-        markers = _write_results(inputs, model, arguments)
+        model.save(draft / folder.MODEL)
+        markers = _write_results(inputs, rows, model, arguments, draft)
     except Exception as error:
-        error.add_note(f"The trained model is safe in {folder / 'model'}.")
+        error.add_note(f"{arguments.output} is as it was.")
+        _rescue(model, error)
         raise
     seconds = time.perf_counter() - start
-    logger.info("Done in %.0f s. %s holds model/, %s.", seconds, folder, ", ".join(RESULTS))
+    logger.info("Done in %.0f s. %s holds %s.", seconds, arguments.output, ", ".join(_NAMES))
     return markers
+
+
+def _rescue(model: SCVI, error: Exception) -> None:
+    """Keep a model whose results failed, outside the folder, which holds only whole runs."""
+    with contextlib.suppress(OSError):
+        path = Path(tempfile.gettempdir()) / f"jaxscvi-model-{uuid.uuid4().hex[:8]}"
+        model.save(path)
+        error.add_note(f"The trained model is safe in {path}.")
 
 
 def _batch_key(inputs: Inputs, asked: str | None) -> str | None:
     obs = inputs.adata.obs
     if len(inputs.origin.categories) > 1:
         name = "input" if "batch" in obs or asked not in (None, "batch") else "batch"
-        steps.add_column(obs, name, inputs.origin)
+        kept = steps.add_column(obs, name, inputs.origin)
         if asked is None:
             logger.info("Each input is a batch, in the column %r.", name)
-        asked = asked or name
-    if asked is not None:
-        read_labels(obs, asked)
+        return kept if asked == name else asked or name
     return asked
 
 
-def _genes(inputs: Inputs, batch_key: str | None, n_genes: int | None, seed: int) -> pd.Index:
-    adata, genes = inputs.adata, inputs.shared_genes
+def _genes(
+    inputs: Inputs, rows: np.ndarray, batch_key: str | None, n_genes: int | None, seed: int
+) -> np.ndarray:
+    """The positions of the genes to train on."""
+    adata = inputs.adata
+    genes = np.flatnonzero(genes_to_model(adata))
     if len(genes) > (n_genes or _MOST_GENES):
-        rows = analysis.sample_of(
-            adata.n_obs, analysis.MOST_CELLS if inputs.matrices else adata.n_obs, seed
-        )
+        if inputs.matrices:
+            rows = rows[analysis.sample_of(len(rows), analysis.MOST_CELLS, seed)]
         counts = sparse.vstack(list(inputs.blocks(rows, "Choosing genes")), format="csr")
-        counts = sparse.csr_matrix(counts[:, adata.var_names.get_indexer(genes)], dtype=np.float32)
+        counts = sparse.csr_matrix(counts[:, genes], dtype=np.float32)
         counts.data[~np.isfinite(counts.data)] = 0  # The model will refuse them, with their place.
         batches = None if batch_key is None else adata.obs[batch_key].iloc[rows]
-        sample = AnnData(counts, var=pd.DataFrame(index=genes))
-        genes = analysis.variable_genes(sample, batches, n_genes or _VARIABLE_GENES)
+        sample = AnnData(counts, var=pd.DataFrame(index=adata.var_names[genes]))
+        variable = analysis.variable_genes(sample, batches, n_genes or _VARIABLE_GENES)
+        genes = adata.var_names.get_indexer(variable)
         logger.info("Training on %s highly variable genes.", f"{len(genes):,}")
-    steps.add_column(adata.var, "highly_variable", adata.var_names.isin(genes))
+    steps.add_column(adata.var, "highly_variable", np.isin(np.arange(adata.n_vars), genes))
     return genes
 
 
-def _trained(
-    inputs: Inputs, genes: pd.Index, batch_key: str | None, arguments: argparse.Namespace
-) -> SCVI:
+def _trained(cells: Source, batch_key: str | None, arguments: argparse.Namespace) -> SCVI:
     model = SCVI(
-        inputs.for_model(genes),
-        layer=inputs.layer,
+        cells,
+        layer=arguments.layer,
         batch_key=batch_key,
         check_counts=not arguments.no_check_counts,
         n_latent=arguments.n_latent,
@@ -131,23 +150,31 @@ def _trained(
     return model
 
 
-def _write_results(inputs: Inputs, model: SCVI, arguments: argparse.Namespace) -> pd.DataFrame:
-    adata, folder = inputs.adata, arguments.output
-    z = np.asarray(model.get_latent_representation())
+def _write_results(
+    inputs: Inputs, rows: np.ndarray, model: SCVI, arguments: argparse.Namespace, draft: Path
+) -> pd.DataFrame:
+    adata, z = inputs.adata, np.asarray(model.get_latent_representation())
     logger.info("Laying out and clustering the cells.")
     umap, clusters = analysis.layout(z, model.get_total_counts() > 0, arguments.seed)
-    kept = steps.add_column(adata.obs, "leiden", clusters)
+    of_all = steps.in_all_rows(clusters, rows, adata.n_obs)
+    if len(rows) < adata.n_obs:
+        of_all = of_all.add_categories("empty droplet").fillna("empty droplet")
+    steps.add_column(adata.obs, "leiden", of_all)
     adata.uns.pop("leiden_colors", None)
-    groupby = kept if arguments.groupby == "leiden" else arguments.groupby or "leiden"
-    model.adata.obs[groupby] = adata.obs[groupby].array
-    steps.write_result(inputs, arguments, X_scVI=z, X_umap=umap)
+    steps.write_result(inputs, rows, arguments, draft / folder.RESULT, X_scVI=z, X_umap=umap)
+
+    groupby = arguments.groupby
+    if groupby is None or groupby not in model.adata.obs:
+        # The model's batches or labels may be in an earlier column of that name.
+        groupby = "leiden" if "leiden" not in model.adata.obs else "leiden of this run"
+        model.adata.obs[groupby] = clusters
+    markers = _markers(model, groupby)
+    steps.write_table(markers, draft / "markers.csv", "gene")
 
     settings = {"command": arguments.command_line, "epochs": len(model.history["elbo_train"])}
-    markers = _markers(model, groupby)
-    steps.write_table(markers, folder / "markers.csv", "gene")
-
-    path = folder / "report.html"
-    for finding in page.write(model, path, groupby, umap=umap, markers=markers, settings=settings):
+    n_droplets = None if arguments.keep_droplets else adata.n_obs - len(rows)
+    run = page.Run(umap, markers, settings, n_droplets)
+    for finding in page.write(model, draft / "report.html", groupby, run=run):
         if finding.ok is False:
             logger.warning("%s: %s", finding.topic, finding.text)
     return markers

@@ -1,54 +1,71 @@
-"""What the commands share: reading their inputs, training, and writing into their folder."""
+"""What the commands share: reading their inputs, training, and writing their files."""
 
 import argparse
 import json
 import logging
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
+from scipy import sparse
 
-from jaxscvi.data.stored import is_zarr
-from jaxscvi.messages import some
+from jaxscvi import droplets
+from jaxscvi.data.columns import read_labels
+from jaxscvi.data.features import is_gene
 from jaxscvi.read import cell_table, inputs
 from jaxscvi.report.page import versions
 
 logger = logging.getLogger("jaxscvi")
+DROPLET_KEY = "empty_droplet"
 
 
-def check_folder(arguments: argparse.Namespace, names: Sequence[str]) -> None:
-    """Raise, before any work, unless these files may be written in the output folder."""
-    folder, given = (
-        arguments.output,
-        [*arguments.inputs, arguments.obs, vars(arguments).get("model")],
-    )
-    if folder.exists() and not folder.is_dir():
-        raise FileExistsError(f"-o needs a folder, and {folder} is a file.")
-    for name in names:
-        target = (folder / name).resolve()
-        for path in (path.resolve() for path in given if path is not None):
-            in_store = is_zarr(path) and target.is_relative_to(path)
-            if path.is_relative_to(target) or in_store:
-                raise ValueError(
-                    f"Writing {folder / name} would alter the input {path}. Change -o."
-                )
-    if (taken := [name for name in names if (folder / name).exists()]) and not arguments.overwrite:
-        raise FileExistsError(
-            f"{folder} already holds {some(taken)}. Change -o, or add --overwrite."
-        )
-
-
-def read_inputs(arguments: argparse.Namespace, layer: str | None) -> inputs.Inputs:
-    """The inputs, with the columns of --obs."""
+def read_inputs(
+    arguments: argparse.Namespace, layer: str | None, batch_key: str | None
+) -> tuple[inputs.Inputs, np.ndarray]:
+    """The inputs, with the columns of --obs; and the rows that are cells, not empty droplets."""
     found = inputs.read(
         arguments.inputs, layer, arguments.genes_in, arguments.genome, not arguments.no_check_counts
     )
+    obs, how = found.adata.obs, "Streaming" if found.matrices else "Read"
+    logger.info("%s %s barcodes by %s genes.", how, *(f"{n:,}" for n in found.adata.shape))
+    empty = np.zeros(len(obs), bool) if arguments.keep_droplets else _droplets(found, batch_key)
+    if empty.any():
+        logger.warning(
+            "The counts are unfiltered: %s barcodes are cells, and %s are empty droplets, which "
+            "are left out of the model. To model them all, add --keep-droplets.",
+            *(f"{mask.sum():,}" for mask in (~empty, empty)),
+        )
+        obs[DROPLET_KEY] = empty
     if arguments.obs is not None:
-        cell_table.join(arguments.obs, found.adata.obs)
-    how = "Streaming" if found.matrices else "Read"
-    logger.info("%s %s cells by %s genes.", how, *(f"{n:,}" for n in found.adata.shape))
-    return found
+        for name, values in cell_table.read(arguments.obs, obs.index, ~empty).items():
+            add_column(obs, str(name), values)
+    return found, np.flatnonzero(~empty)
+
+
+def _droplets(found: inputs.Inputs, batch_key: str | None) -> np.ndarray:
+    """Each input, and each batch within it, has a soup and a depth of its own."""
+    obs, genes = found.adata.obs, np.flatnonzero(is_gene(found.adata.var))
+    samples = pd.DataFrame({"input": found.origin.codes, "batch": 0})
+    if batch_key is not None and batch_key in obs:
+        samples["batch"] = read_labels(obs, batch_key, allow_missing=True).codes
+        # Where only the cells have a batch, it would part them from their droplets.
+        samples.loc[samples.groupby("input").batch.transform("min") < 0, "batch"] = 0
+    called = read_labels(obs, DROPLET_KEY, allow_missing=True) if DROPLET_KEY in obs else None
+
+    def read(rows: np.ndarray) -> sparse.csr_array:
+        return sparse.vstack(list(found.blocks(rows, "Finding cells")), "csr")[:, genes]
+
+    weights = np.bincount(genes, minlength=found.adata.n_vars).astype(np.float32)
+    blocks = found.blocks(np.arange(len(obs)), "Finding cells")
+    totals = np.concatenate([counts @ weights for counts in blocks], dtype=float)
+    empty = np.zeros(len(obs), bool)
+    for rows in samples.groupby(["input", "batch"]).indices.values():
+        if called is not None and called[rows].isin(["True", "False"]).all():  # As in a result.
+            empty[rows] = called[rows] == "True"
+        elif np.isfinite(totals[rows]).all():  # The model refuses other values, with their place.
+            empty[rows] = droplets.find(rows, totals, read)
+    return empty
 
 
 def add_column(table: Any, name: str, values: Any) -> str:
@@ -64,12 +81,27 @@ def add_column(table: Any, name: str, values: Any) -> str:
     return kept
 
 
-def write_result(found: inputs.Inputs, arguments: argparse.Namespace, **embeddings: Any) -> None:
-    """Write result.h5ad, with `embeddings` in `obsm` and what reproduces the run in `uns`."""
+def in_all_rows(values: Any, rows: np.ndarray, n_rows: int) -> Any:
+    """The `values` of the cells at `rows`, with missing ones for the droplets between them."""
+    if len(rows) == n_rows:
+        return values
+    places = np.full(n_rows, -1)
+    places[rows] = np.arange(len(rows))
+    return pd.api.extensions.take(values, places, allow_fill=True)
+
+
+def write_result(
+    found: inputs.Inputs,
+    rows: np.ndarray,
+    arguments: argparse.Namespace,
+    path: Path,
+    **embeddings: Any,
+) -> None:
+    """Write the inputs, with `embeddings` of `rows` in `obsm` and the run's settings in `uns`."""
     for name, values in embeddings.items():
-        add_column(found.adata.obsm, name, values)
+        add_column(found.adata.obsm, name, in_all_rows(values, rows, found.adata.n_obs))
     found.adata.uns["jaxscvi"] = json.dumps(vars(arguments) | versions(), default=str)
-    found.write(arguments.output / "result.h5ad")
+    found.write(path)
 
 
 def train(model: Any, **options: Any) -> None:

@@ -27,6 +27,8 @@ class Cells(NamedTuple):
         Positive numbers on any scale, shape (cells,).
     label
         For training scANVI: integer codes, with -1 for no label, shape (cells,).
+    measured
+        A mask of shape (cells, genes). Where it is False, the count is unknown and is ignored.
     """
 
     counts: Any = None
@@ -35,10 +37,16 @@ class Cells(NamedTuple):
     continuous: Any = None
     size_factor: Any = None
     label: Any = None
+    measured: Any = None
 
     def take(self, rows: Any) -> "Cells":
         """The cells at `rows`: positions, a mask or a slice."""
         return jax.tree.map(lambda values: values[rows], self)
+
+
+def only_measured(cells: Cells, values: Any) -> Any:
+    """`values`, of shape (cells, genes), with zeros for the genes that were not measured."""
+    return values if cells.measured is None else jnp.where(cells.measured, values, 0)
 
 
 def check_shapes(config: Config, cells: Cells, n_cells: int) -> None:
@@ -50,6 +58,7 @@ def check_shapes(config: Config, cells: Cells, n_cells: int) -> None:
         "continuous": (config.n_continuous > 0, (n_cells, config.n_continuous)),
         "size_factor": (config.library == "size_factor", (n_cells,)),
         "label": (False, (n_cells,)),
+        "measured": (False, (n_cells, config.n_genes)),
     }
     for name, (needed, shape) in fields.items():
         found = getattr(getattr(cells, name), "shape", None)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxscvi.core.cells import Cells
+from jaxscvi.core.cells import Cells, only_measured
 from jaxscvi.core.posterior import encode, zero_probabilities
 from jaxscvi.core.vae import VAE, Variables
 
@@ -23,7 +23,7 @@ def surprises(vae: VAE, variables: Variables, key: Array, cells: Cells) -> tuple
     z = encode(vae, variables, cells).z_loc
     log_prior = vae.apply(variables, key, z, method="log_prior")
     zero = jnp.clip(zero_probabilities(vae, variables, cells)["total"], 1e-6, 1 - 1e-6)
-    log_odds = jnp.log(zero / (1 - zero))
+    log_odds = only_measured(cells, jnp.log(zero / (1 - zero)))
     excess = ((zero - (cells.counts == 0)) * log_odds).sum(axis=1)
     return z, -log_prior, excess / jnp.sqrt((zero * (1 - zero) * log_odds**2).sum(axis=1) + 1e-12)
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpyro.distributions as dist
 from jax import Array
 
 from jaxscvi.core.cells import Cells
@@ -21,6 +22,14 @@ def decode(vae: VAE, variables: Variables, z: Array, cells: Cells | None = None)
     `cells` gives the batch and covariates, if the model has any; its counts are not used.
     """
     return vae.apply(variables, z, cells or Cells(), method="decode")
+
+
+def distribution_of_counts(
+    vae: VAE, variables: Variables, z: Array, library: Array, cells: Cells
+) -> dist.Distribution:
+    """`p(x | z, l)`, with batch shape (cells, genes), where `l` is of the measured genes."""
+    decoded = decode(vae, variables, z, cells)
+    return vae.count_distribution(decoded, vae.whole_library(library, decoded.rho, cells))
 
 
 def label_probabilities(vae: VAE, variables: Variables, cells: Cells) -> Array:
@@ -49,8 +58,8 @@ def marginal_log_likelihood(
 
     def log_weight(key: Array) -> Array:
         z, library = posterior.sample(key)
-        counts = vae.count_distribution(decode(vae, variables, z, cells), library)
-        weight = counts.log_prob(cells.counts).sum(axis=1)
+        counts = distribution_of_counts(vae, variables, z, library, cells)
+        weight = vae.score_counts(counts, cells).sum(axis=1)
         weight += vae.apply(variables, jax.random.fold_in(key, 1), z, method="log_prior")
         weight -= posterior.z.log_prob(z)
         if vae.config.library == "latent":
@@ -66,9 +75,8 @@ def likelihood_parameters(vae: VAE, variables: Variables, cells: Cells) -> dict[
     """`mean`, `dispersions` and `dropout` at the posterior's centre, each (cells, genes)."""
     posterior = encode(vae, variables, cells)
     rho, theta, gate_logits = decode(vae, variables, posterior.z_loc, cells)
-    arrays = jnp.broadcast_arrays(
-        jnp.exp(posterior.library_loc)[:, None] * rho, theta, jax.nn.sigmoid(gate_logits)
-    )
+    library = vae.whole_library(jnp.exp(posterior.library_loc), rho, cells)
+    arrays = jnp.broadcast_arrays(library[:, None] * rho, theta, jax.nn.sigmoid(gate_logits))
     return dict(zip(("mean", "dispersions", "dropout"), arrays, strict=True))
 
 
@@ -133,7 +141,7 @@ def expression(
         else:
             weights = jnp.full(len(batches), 1 / len(batches))
             rho = rho_under_batches(vae, variables, z, cells, jnp.array(batches), weights)
-        return rho * library[:, None] if times_library else rho
+        return rho * vae.whole_library(library, rho, cells)[:, None] if times_library else rho
 
     if n_samples is None:
         return at(posterior.z_loc, jnp.exp(posterior.library_loc))
@@ -156,7 +164,7 @@ def posterior_predictive(
     def draw(key: Array) -> Array:
         latent_key, count_key = jax.random.split(key)
         z, library = posterior.sample(latent_key)
-        return vae.count_distribution(decode(vae, variables, z, cells), library).sample(count_key)
+        return distribution_of_counts(vae, variables, z, library, cells).sample(count_key)
 
     return jnp.moveaxis(jax.lax.map(draw, jax.random.split(key, n_samples)), 0, -1)
 
@@ -181,4 +189,4 @@ def prior_predictive(
         )
     else:
         library = vae.apply(variables, cells, method="depth")
-    return vae.count_distribution(decode(vae, variables, z, cells), library).sample(count_key), z
+    return distribution_of_counts(vae, variables, z, library, cells).sample(count_key), z

@@ -9,7 +9,7 @@ import numpyro.distributions as dist
 from jax import Array
 
 from jaxscvi.core.cells import Cells
-from jaxscvi.core.posterior import decode, encode
+from jaxscvi.core.posterior import distribution_of_counts, encode
 from jaxscvi.core.vae import VAE, Variables
 
 PARAMS_SITE = "scvi_params"
@@ -51,7 +51,9 @@ def model(
             library = numpyro.sample("library", vae.apply(variables, cells, method="library_prior"))
         else:
             library = vae.apply(variables, cells, method="depth")
-        counts = vae.count_distribution(decode(vae, variables, z, cells), library)
+        counts = distribution_of_counts(vae, variables, z, library, cells)
+        if cells.measured is not None:
+            counts = counts.mask(cells.measured)
         numpyro.sample("x", dist.Independent(counts, 1, validate_args=False), obs=cells.counts)
     return z
 

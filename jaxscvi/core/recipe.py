@@ -34,6 +34,11 @@ def default_epochs(n_cells: int, density: float) -> int:
     return math.ceil(min(before_overfitting, 2800 / math.sqrt(n_cells)))
 
 
+def is_long_run(n_epochs: int, n_cells: int = 0) -> bool:
+    """Whether a run is long enough for a model to fit each type of its cells, as a default is."""
+    return n_epochs >= 10 or n_epochs * n_cells >= 200_000
+
+
 def query_epochs(steps_per_epoch: int, n_batches: int) -> int:
     """A query's weights belong to its batches, so the steps follow those and not its cells."""
     return math.ceil(300 * math.sqrt(n_batches) / steps_per_epoch)

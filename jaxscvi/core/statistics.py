@@ -50,6 +50,8 @@ def summarise(config: Config, cells: Cells) -> dict[str, Any]:
     )
     if not np.isfinite(counts.data).all() or (counts.data < 0).any() or not counts.data.any():
         raise ValueError("Cells.counts must be finite, not negative, and not all zero.")
+    if cells.measured is not None and not np.all(cells.measured):
+        raise ValueError("A new model needs genes that every cell measured. Leave the others out.")
     totals = counts.sum(axis=1, dtype=np.float64)
     return summarise_blocks(config, cells, totals, [(slice(None), counts)])
 

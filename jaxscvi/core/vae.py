@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
 
-from jaxscvi.core.cells import Cells, covariate_matrix
+from jaxscvi.core.cells import Cells, covariate_matrix, only_measured
 from jaxscvi.core.config import Config
 from jaxscvi.core.labels import LabelPrior
 from jaxscvi.core.networks import Decoder, Encoder, ScviToolsEncoder, StandardNormal
@@ -136,8 +136,8 @@ class VAE(nn.Module):
         z, library = posterior.sample(key)
         # Dividing the library, and not rho, by the total saves two passes in the gradient.
         decoded, total = self._decode_unscaled(z, cells, train)
-        counts = self.count_distribution(decoded, library / total)
-        by_gene = counts.log_prob(cells.counts.astype(z.dtype))
+        library = self.whole_library(library, decoded.rho / total[:, None], cells)
+        by_gene = self.score_counts(self.count_distribution(decoded, library / total), cells)
         # A sum over genes, as a product: XLA would repeat a plain sum inside the mean over cells.
         reconstruction = jnp.matmul(by_gene, jnp.ones(self.config.n_genes), precision="highest")
 
@@ -227,6 +227,19 @@ class VAE(nn.Module):
                 return NegativeBinomial(mu, decoded.theta, validate_args=False)
         return dist.Poisson(mu, validate_args=False)
 
+    @nn.nowrap
+    def score_counts(self, distribution: dist.Distribution, cells: Cells) -> Array:
+        """The log-probability of each measured count, and 0 for the rest: shape (cells, genes)."""
+        counts = only_measured(cells, cells.counts).astype(jnp.zeros(()).dtype)
+        return only_measured(cells, distribution.log_prob(counts))
+
+    @nn.nowrap
+    def whole_library(self, library: Array, rho: Array, cells: Cells) -> Array:
+        """The library of all the genes, from that of the measured ones: shape (cells,)."""
+        if cells.measured is None or not self.config.library_from_counts:
+            return library
+        return library / jnp.maximum(only_measured(cells, rho).sum(axis=1), 1e-6)
+
     def z_prior(self) -> dist.Distribution:
         """`p(z)`, with event shape (n_latent,)."""
         return self.prior_net()
@@ -259,7 +272,7 @@ class VAE(nn.Module):
     def depth(self, cells: Cells) -> Array:
         """What is known of each cell's library before encoding, in counts: shape (cells,)."""
         if self.config.library_from_counts:
-            return jnp.maximum(cells.counts.astype(float).sum(axis=1), 1)
+            return jnp.maximum(only_measured(cells, cells.counts).astype(float).sum(axis=1), 1)
         if self.config.library == "size_factor":
             return jnp.maximum(cells.size_factor * self._statistic("depth_unit"), 1)
         return jnp.full(len(jax.tree.leaves(cells)[0]), self._statistic("depth_unit"))
@@ -269,9 +282,16 @@ class VAE(nn.Module):
             features = cells.counts.astype(depth.dtype)
             features = jnp.log1p(features) if self.config.log_variational else features
         else:
+            if cells.measured is not None and self.config.library_from_counts:
+                shares = jax.nn.softmax(self._statistic("log_shares")).mean(axis=0)
+                depth /= jnp.maximum(1 - jnp.where(cells.measured, 0, shares).sum(axis=1), 0.05)
             features = log1p(cells.counts * (self._statistic("typical_depth") / depth)[:, None])
             features -= self._statistic("feature_mean")
             features *= self._statistic("feature_scale")
+            if cells.measured is not None:
+                # The encoder takes an unmeasured gene as it took one that training dropped.
+                features /= 1 - jnp.mean(~cells.measured, axis=1, keepdims=True)
+        features = only_measured(cells, features)
         for query in self.queries:
             features = query.adapt(features, cells)
         return features

@@ -13,6 +13,10 @@ from jaxscvi.messages import not_found
 
 BLOCK_ENTRIES = 2**22
 SAMPLED_CELLS = 300
+_IF_NAN = (
+    "If a study did not measure these genes, a zero would be false: give the studies as separate "
+    "files, or keep the genes that all have. Otherwise correct the values or drop those cells."
+)
 
 
 class CellFacts(NamedTuple):
@@ -47,6 +51,11 @@ def read_counts(adata: AnnData, layer: str | None, check_counts: bool = True) ->
         raise ValueError(not_found("layer", layer, filter(None, adata.layers)))
     matrix = adata.X if layer is None else adata.layers[layer]
     place = "adata.X" if layer is None else f"adata.layers[{layer!r}]"
+    columns = None
+    if layer is None and check_counts and counts_are_in_raw(adata):
+        columns = columns_by_name(adata.raw.var_names, adata.var_names)
+    if columns is not None:
+        matrix, place = pick_columns(to_csr(adata.raw.X), columns), "adata.raw.X"
     if matrix is None:
         raise ValueError(f"adata.X is empty. {where_counts_are(adata, layer)}")
     counts = to_csr(matrix)
@@ -61,6 +70,34 @@ def read_counts(adata: AnnData, layer: str | None, check_counts: bool = True) ->
     return counts
 
 
+def counts_are_in_raw(adata: AnnData, whatever_its_source: bool = False) -> bool:
+    """Whether `raw.X` holds counts and `X` does not, in data from CELLxGENE, whose rule that is.
+
+    With `whatever_its_source` other data will do too, unless a layer could be the counts as well.
+    """
+    from_cellxgene = "schema_version" in adata.uns
+    if adata.raw is None or not (from_cellxgene or whatever_its_source):
+        return False
+    rivals = [adata.X, *([] if from_cellxgene else adata.layers.values())]
+    return not any(map(_starts_with_counts, rivals)) and _starts_with_counts(adata.raw.X)
+
+
+def _starts_with_counts(matrix: Any) -> bool:
+    if matrix is None:
+        return False
+    top = to_csr(matrix[:SAMPLED_CELLS])
+    return bool(
+        top.nnz and np.isfinite(top.data).all() and top.data.min() > 0 and not _describe(top)
+    )
+
+
+def columns_by_name(present: pd.Index, wanted: pd.Index) -> np.ndarray | None:
+    """The position of each of `wanted` in `present`, or None unless each has just one."""
+    if present.equals(wanted):
+        return np.arange(len(wanted))
+    return present.get_indexer(wanted) if present.is_unique and wanted.isin(present).all() else None
+
+
 def check_values(
     counts: sparse.csr_array,
     place: str,
@@ -71,7 +108,7 @@ def check_values(
 ) -> None:
     """Raise `ValueError` unless these are counts. `rows` maps cell names to rows of `place`."""
     faults = {
-        "NaN": (np.isnan, "Replace them with zeros or drop those cells."),
+        "NaN": (np.isnan, _IF_NAN),
         "infinite": (np.isinf, "Drop those cells or genes."),
         "negative": (np.signbit, "These are not counts; they may be scaled."),
     }
@@ -93,13 +130,17 @@ def check_values(
 
 
 def _describe(counts: sparse.csr_array) -> str | None:
-    """Judge the cells with fractions alone, as one study of several may be normalised."""
+    """Judge cells with and without fractions apart, as one study of several may be normalised."""
     fractions = np.flatnonzero(counts.data != np.rint(counts.data))
-    rows = np.flatnonzero(np.diff(np.searchsorted(fractions, counts.indptr)))
-    sample = counts[rows[:: max(1, len(rows) // SAMPLED_CELLS)]]
-    # Studies that were normalised in different ways hide each other, so judge the ends alone too.
-    ends = [sample[:50], sample[-50:]] if sample.shape[0] > 100 else []
-    return next(filter(None, map(describe_normalisation, [sample, *ends])), None)
+    has_fractions = np.diff(np.searchsorted(fractions, counts.indptr)) > 0
+    for chosen in (has_fractions, ~has_fractions):
+        rows = np.flatnonzero(chosen & (np.diff(counts.indptr) > 0))
+        sample = counts[rows[:: max(1, len(rows) // SAMPLED_CELLS)]]
+        # Studies that were normalised in different ways hide each other, so judge the ends too.
+        ends = [sample[:50], sample[-50:]] if sample.shape[0] > 100 else []
+        if found := next(filter(None, map(describe_normalisation, [sample, *ends])), None):
+            return found
+    return None
 
 
 def to_csr(matrix: Any, copy: bool = True, dtype: Any = np.float32) -> sparse.csr_array:
@@ -108,6 +149,9 @@ def to_csr(matrix: Any, copy: bool = True, dtype: Any = np.float32) -> sparse.cs
         matrix = matrix.to_memory()
     if sparse.issparse(matrix):
         counts = sparse.csr_array(matrix.astype(dtype, copy=copy))
+    elif hasattr(matrix, "compute"):  # A dask array, whose blocks may be sparse or dense.
+        blocks = (matrix.blocks[i].compute() for i in range(matrix.numblocks[0]))
+        counts = sparse.vstack([to_csr(block, True, dtype) for block in blocks], format="csr")
     else:
         step = max(1, BLOCK_ENTRIES // matrix.shape[1])
         blocks = (np.asarray(matrix[i : i + step], dtype) for i in range(0, matrix.shape[0], step))

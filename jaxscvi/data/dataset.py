@@ -12,16 +12,27 @@ from scipy.sparse import csr_array
 from jaxscvi import progress
 from jaxscvi.core import Cells
 from jaxscvi.data.counts import BLOCK_ENTRIES, CellFacts
+from jaxscvi.data.panels import Panels
 from jaxscvi.data.stream import StreamedCounts
 
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    """Sparse counts of shape (cells, genes), with each cell's covariates and name."""
+    """Sparse counts of shape (cells, genes), with each cell's covariates and name.
+
+    Attributes
+    ----------
+    panels
+        The genes that each cell measured.
+    padded
+        A mask of shape (cells,), of those whose unmeasured genes the networks take as zeros.
+    """
 
     counts: csr_array | StreamedCounts
     covariates: Cells
     names: pd.Index
+    panels: Panels
+    padded: np.ndarray | None = None
 
     def __len__(self) -> int:
         return self.counts.shape[0]
@@ -41,6 +52,22 @@ class Dataset:
     def totals(self) -> np.ndarray:
         """Each cell's total count, of shape (cells,)."""
         return self.facts.total
+
+    @cached_property
+    def shared_totals(self) -> np.ndarray:
+        """Each cell's total in the genes that all the cells measured, of shape (cells,)."""
+        if self.panels.measured.all():
+            return self.totals
+        return self.totals_in(self.panels.shared, np.arange(len(self)))
+
+    def totals_in(self, genes: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """The total of each of `rows` in the mask `genes`."""
+        return np.concatenate([counts @ genes.astype(float) for _, counts in self.blocks(rows)])
+
+    @property
+    def dense_bytes(self) -> int:
+        """The bytes that `dense` takes for a cell, if it is `compact`."""
+        return self.counts.shape[1] * (self.compact_dtype.itemsize + (not self.panels.shared.all()))
 
     @cached_property
     def compact_dtype(self) -> np.dtype:
@@ -63,4 +90,12 @@ class Dataset:
         counts = self.counts[rows.ravel()] if counts is None else counts
         dtype = self.compact_dtype if compact else np.float32
         narrow = csr_array((counts.data.astype(dtype), counts.indices, counts.indptr), counts.shape)
-        return self.covariates.take(rows)._replace(counts=narrow.toarray().reshape(*rows.shape, -1))
+        cells = self.covariates.take(rows)._replace(
+            counts=narrow.toarray().reshape(*rows.shape, -1)
+        )
+        if self.panels.measured.all():
+            return cells
+        measured = self.panels.measured[self.panels.codes[rows]]
+        if self.padded is not None:
+            measured[self.padded[rows]] = True
+        return cells._replace(measured=measured)

@@ -1,6 +1,5 @@
 """Cells that stay on disk: their annotations, and which of them are in use."""
 
-import re
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
@@ -10,20 +9,25 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
+from jaxscvi.data.joining import join, short_names
 from jaxscvi.data.select import cell_positions, gene_positions
-from jaxscvi.data.stored import read_annotations
+from jaxscvi.data.stored import read_annotations, read_genes
 from jaxscvi.messages import some
 
-_EXTENSION = re.compile(r"\.(h5ad|zarr|h5|hdf5|mtx|csv|tsv|txt|tab)(\.gz)?$", re.IGNORECASE)
 Paths = str | PathLike[str] | Sequence[str | PathLike[str]]
 
 
 class Part(NamedTuple):
-    """A file, its shape, and the column of each gene that is in use, by name."""
+    """A file. `columns` has the place of each gene in use among its `genes`, or -1."""
 
     path: Path
-    shape: tuple[int, int]
-    columns: pd.Series
+    n_cells: int
+    genes: pd.Index
+    columns: np.ndarray
+
+    def on_genes(self, chosen: np.ndarray) -> "Part":
+        """The same file with the `chosen` of its genes in use, where -1 is one that it lacks."""
+        return self._replace(columns=np.append(self.columns, -1)[chosen])
 
 
 class Files:
@@ -36,16 +40,17 @@ class Files:
     ----------
     paths
         One path or several. ``obs["file"]`` names each cell's file, unless the files have such
-        a column.
+        a column. If cell names repeat between the files, each gets its file's name as a suffix.
     cells
         Those to use: positions, names or a mask over all the files' cells. By default all.
     genes
-        The names of those to use. By default all, and every file must then have the same ones.
+        The names of those to use. By default all that any file has. A gene that a file lacks
+        counts as not measured in its cells.
 
     Attributes
     ----------
-    obs, uns
-        As in an AnnData. Changing them does not change the files. The rows of `obs` must stay.
+    obs, var, uns
+        As in an AnnData. Changing them does not change the files. Their rows must stay.
     """
 
     def __init__(self, paths: Paths, cells: Any = None, genes: Sequence[str] | None = None) -> None:
@@ -53,24 +58,37 @@ class Files:
         if not listed:
             raise ValueError("The list of files is empty.")
         files = [Path(path).expanduser().absolute() for path in listed]
-        self.parts, frames = [], []
+        tables, parts = [], []
         for path, name in zip(files, short_names(files), strict=True):
             obs, var = read_annotations(path)
-            columns = pd.Series(range(len(var)), var.index)
-            if genes is not None:
-                try:
-                    columns = columns.iloc[gene_positions(genes, var.index)]
-                except ValueError as error:
-                    raise ValueError(f"In {path}: {error}") from error
-            self.parts.append(Part(path, (len(obs), len(var)), columns))
+            try:
+                chosen = gene_positions(genes, var.index)
+            except ValueError as error:
+                raise ValueError(f"In {path}: {error}") from error
             if "file" not in obs:
                 obs["file"] = pd.Categorical([name]).repeat(len(obs))
-            frames.append(obs)
-        obs = frames[0] if len(frames) == 1 else pd.concat(frames)
-        self.positions = cell_positions(cells, obs.index, "cells")
-        self.obs = obs if cells is None else obs.iloc[self.positions].copy()
-        self.row_names = self.obs.index
+            tables.append((obs, var.iloc[chosen]))
+            parts.append(Part(path, len(obs), var.index, chosen))
+        obs, var, _, columns = join(files, tables)
+        parts = [part.on_genes(own) for part, own in zip(parts, columns, strict=True)]
+        positions = cell_positions(cells, obs.index, "cells")
+        self._set(parts, positions, obs if cells is None else obs.iloc[positions].copy(), var)
+
+    def _set(
+        self, parts: list[Part], positions: np.ndarray, obs: pd.DataFrame, var: pd.DataFrame
+    ) -> None:
+        self.parts, self.positions, self.obs, self.var = parts, positions, obs, var
+        self.row_names, self.var_names = obs.index, var.index
         self.uns: dict[str, Any] = {}
+
+    @classmethod
+    def of_parts(
+        cls, parts: list[Part], positions: np.ndarray, obs: pd.DataFrame, var: pd.DataFrame
+    ) -> Self:
+        """The cells at `positions` among those of all the `parts`, with these annotations."""
+        files = cls.__new__(cls)
+        files._set(parts, positions, obs, var)
+        return files
 
     @classmethod
     def behind(cls, adata: AnnData) -> Self:
@@ -79,12 +97,9 @@ class Files:
         rows, columns = np.arange(whole.n_obs), np.arange(whole.n_vars)
         if adata.is_view:
             rows, columns = np.ravel(rows[adata._oidx]), np.ravel(columns[adata._vidx])
-        files = cls.__new__(cls)
         path = Path(adata.filename).absolute()
-        files.parts = [Part(path, whole.shape, pd.Series(columns, adata.var_names))]
-        files.positions, files.obs, files.uns = rows, adata.obs, adata.uns
-        files.row_names = adata.obs.index
-        return files
+        part = Part(path, whole.n_obs, read_genes(path).index, columns)
+        return cls.of_parts([part], rows, adata.obs, adata.var)
 
     @property
     def obs_names(self) -> pd.Index:
@@ -96,35 +111,8 @@ class Files:
         """The number of cells."""
         return len(self.obs)
 
-    @property
-    def var_names(self) -> pd.Index:
-        """The genes, in the order of the first file."""
-        first = self.parts[0]
-        for part in self.parts[1:]:
-            unshared = first.columns.index.symmetric_difference(part.columns.index)
-            if len(unshared):
-                raise ValueError(
-                    f"The genes of {part.path} do not match those of {first.path}: "
-                    f"{len(unshared):,} are in only one, such as {some(unshared)}. Pass genes= "
-                    "with the names of those that all the files share."
-                )
-        return first.columns.index
-
     def __repr__(self) -> str:
         return f"Files({some(part.path.name for part in self.parts)}: {self.n_obs:,} cells)"
-
-
-def short_names(paths: Sequence[Path]) -> list[str]:
-    """Distinct names for the files: without extensions, and with their folders only if needed."""
-    if len({path.resolve() for path in paths}) < len(paths):
-        raise ValueError(f"A file is given twice among {some(paths)}.")
-    stems = [_EXTENSION.sub("", path.name or path.resolve().name) for path in paths]
-    if len(set(stems)) == len(paths):
-        return stems
-    parts = [path.absolute().parts for path in paths]
-    shared = set.intersection(*map(set, parts))
-    names = ["/".join(part for part in own if part not in shared) for own in parts]
-    return names if len(set(filter(None, names))) == len(paths) else list(map(str, paths))
 
 
 Source: TypeAlias = AnnData | Files

@@ -1,25 +1,30 @@
 """Telling normalised values from counts, which may themselves be fractional."""
 
+from itertools import pairwise
+
 import numpy as np
 from scipy.sparse import csr_array
 
 _UNDO_LOG = (np.expm1, lambda v: np.exp2(v) - 1, lambda v: 10**v - 1)
 # Logarithms of normalised counts stay under this; real matrices of counts do not.
 _LARGEST_LOG = 25
+# Ratios this close are taken as equal, which allows for values saved with few digits.
+_TIE = 1e-3
 
 
 def describe_normalisation(sample: csr_array) -> str | None:
     """Say how the non-negative values of a few hundred cells were normalised, if they were.
 
     Fractions alone prove nothing: kallisto, salmon and ambient-RNA correction all give them.
-    Each test here looks for a trace that only a normalisation leaves.
+    Nor do whole numbers, which rounding gives. Each test here looks for a trace that only a
+    normalisation leaves.
     """
     values = sample.data.astype(np.float64)
+    cells = [cell for cell in np.split(values, sample.indptr[1:-1]) if len(cell)]
     fractions = values != np.rint(values)
     if not fractions.any():
-        return None
+        return "normalised for depth and rounded" if _rounded(sample, cells) else None
     mostly_fractions = fractions.mean() > 0.9
-    cells = [cell for cell in np.split(values, sample.indptr[1:-1]) if len(cell)]
     units = _units(cells)
     if _equal_totals(cells) or len(set(units)) > max(2, len(units) / 10):
         return "normalised for depth"
@@ -28,13 +33,78 @@ def describe_normalisation(sample: csr_array) -> str | None:
     if values.max() < _LARGEST_LOG and not units:
         for undo in _UNDO_LOG:
             undone = [undo(cell) for cell in cells]
-            if _equal_totals(undone) or _units(undone):
+            linear = csr_array((undo(values), sample.indices, sample.indptr), sample.shape)
+            if _equal_totals(undone) or _units(undone) or _cells_have_own_factors(linear):
                 return "log-normalised"
         if mostly_fractions and _deeper_cells_are_lower(cells):
             return "log-normalised"
-    if not units and _units([cell**2 for cell in cells]):
+    if not units and fractions.mean() > 0.1 and _units([cell**2 for cell in cells]):
         return "like square roots"
-    return "scaled" if _equal_gene_spreads(sample) else None
+    if _equal_gene_spreads(sample):
+        return "scaled"
+    if _cells_have_own_factors(sample) or (
+        mostly_fractions and (_low_values_fall(cells) or _gap_above_zero(sample))
+    ):
+        return "normalised for depth and gene length, as FPKM and TPM are"
+    return None
+
+
+def _rounded(sample: csr_array, cells: list[np.ndarray]) -> bool:
+    """Whole numbers that sum to about a million, or whose lowest is not 1 but a cell's own."""
+    if len(cells) < 3:
+        return False
+    totals = np.array([cell.sum() for cell in cells])
+    if np.ptp(totals) > 0 and np.abs(totals / 1e6 - 1).max() < 0.02:
+        return True
+    lowest = np.array([cell.min() for cell in cells])
+    if max(np.mean(lowest == 1), np.mean(lowest == 2)) > 0.5:
+        return False
+    return _own_value_of_one(cells) or _low_values_fall(cells) or _gap_above_zero(sample)
+
+
+def _gap_above_zero(sample: csr_array) -> bool:
+    """Where counts range widely and reach 0, some are 1, 2 or 3."""
+    if not 1000 < sample.nnz < 0.998 * sample.shape[0] * len(np.unique(sample.indices)):
+        return False
+    lowest, highest = np.quantile(sample.data, [0.001, 0.99])
+    return bool(lowest > 3.5 and highest > 20 * lowest)
+
+
+def _cells_have_own_factors(sample: csr_array) -> bool:
+    """Whether values are a count times a factor of the gene and another of the cell.
+
+    Wherever two cells have equal counts of a gene, their values then have one and the same ratio.
+    For counts it is 1, or a simple fraction.
+    """
+    n_pairs = n_scaled = 0
+    rows = [slice(*ends) for ends in pairwise(sample.indptr)]
+    for a, b in list(pairwise(rows))[:: 1 + len(rows) // 100]:
+        _, in_a, in_b = np.intersect1d(sample.indices[a], sample.indices[b], True, True)
+        if len(in_a) < 10:
+            continue
+        ratios = np.sort(np.log(sample.data[a][in_a] / sample.data[b][in_b], dtype=float))
+        tied = np.searchsorted(ratios, ratios + _TIE) - np.arange(len(ratios))
+        by_chance = np.searchsorted(ratios, ratios + 100 * _TIE) - np.arange(len(ratios)) - tied
+        best = tied.argmax()
+        multiples = np.exp(abs(ratios[best])) * np.arange(1, 7)
+        is_simple = np.abs(multiples / np.rint(multiples) - 1).min() < 2 * _TIE
+        n_pairs += 1
+        n_scaled += tied[best] >= 4 + by_chance[best] / 10 and not is_simple
+    return n_scaled > max(1, n_pairs / 2)
+
+
+def _low_values_fall(cells: list[np.ndarray]) -> bool:
+    """A count of 1 is 1 in any cell. Divided by depth, it is less in cells with more genes."""
+    cells = [cell for cell in cells if len(cell) >= 10]
+    if len(cells) < 30:
+        return False
+    detected = np.log([len(cell) for cell in cells])
+    low, mean = np.log([(np.quantile(cell, 0.2), cell.mean()) for cell in cells]).T
+    if low.std() < 0.1 or np.ptp(detected) == 0:
+        return False
+    # Taking ambient RNA out lowers the low values of deep cells too, but not their mean.
+    with_low, with_mean = np.corrcoef([detected, low, mean])[0, 1:]
+    return bool(with_low < -0.4 and with_mean < 0)
 
 
 def _equal_totals(cells: list[np.ndarray]) -> bool:

@@ -1,8 +1,8 @@
 """What a model knows of its data: the genes, every label, and how to encode more."""
 
 import logging
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -14,15 +14,18 @@ from jaxscvi.core import Cells
 from jaxscvi.data.columns import column, label_of, read_labels, read_numbers, refuse_cells
 from jaxscvi.data.counts import pick_columns, read_counts
 from jaxscvi.data.dataset import Dataset
+from jaxscvi.data.features import is_gene
 from jaxscvi.data.fields import Fields, as_list
 from jaxscvi.data.files import Files, Source
+from jaxscvi.data.panels import Panels
 from jaxscvi.data.select import match_genes
 from jaxscvi.data.stream import StreamedCounts
 from jaxscvi.messages import require_choice, some
 
 MAX_LEVELS = 10_000
-# The column that tells queries from a reference that had no batch column. Blank is the reference.
+# The column that tells queries from a reference that had no batch column.
 QUERY_KEY, REFERENCE = "jaxscvi_batch", "reference"
+_LEAST_EMPTY_BATCH = 10
 logger = logging.getLogger("jaxscvi")
 
 
@@ -38,11 +41,14 @@ class Schema:
         The mean and standard deviation of each continuous covariate in the training data.
     labels
         scANVI's cell types, in the order of their codes.
-    padded_genes
-        For each batch of a query that lacked some of the genes, those genes. They count as zeros.
-    marked_queries
-        For each query that was marked in `QUERY_KEY`, hashes of its cells' names and counts. A file
-        cannot keep the mark, so it is known by these.
+    unmeasured_genes
+        For each batch of a query that lacked some of the genes, those genes.
+    padded_batches
+        Those of these batches whose weights were fitted to zeros in their place, as in format 2.
+    namesakes
+        For each batch that came under the name of an earlier one, that name.
+    long_trained
+        Whether the networks trained for so long that a poor fit can be laid on the cells.
     """
 
     fields: Fields
@@ -50,13 +56,16 @@ class Schema:
     levels: dict[str, list[str]]
     moments: dict[str, list[float]]
     labels: list[str] = field(default_factory=list)
-    padded_genes: dict[str, list[str]] = field(default_factory=dict)
-    marked_queries: dict[str, list[str]] = field(default_factory=dict)
+    unmeasured_genes: dict[str, list[str]] = field(default_factory=dict)
+    padded_batches: list[str] = field(default_factory=list)
+    namesakes: dict[str, str] = field(default_factory=dict)
+    long_trained: bool = False
 
     @classmethod
-    def learn(cls, adata: Source, fields: Fields) -> Self:
-        """Take the genes, labels and scales from the training data."""
-        _require_cells_and_genes(adata.n_obs, len(adata.var_names))
+    def learn(cls, adata: Source, fields: Fields, genes: np.ndarray | None = None) -> Self:
+        """Take the labels, the scales, and the mask `genes` or else all, from the training data."""
+        names = adata.var_names if genes is None else adata.var_names[genes]
+        _require_cells_and_genes(adata.n_obs, len(names))
         for name in (fields.labels_key, fields.batch_key):
             if name is not None:
                 column(adata.obs, name)
@@ -72,7 +81,7 @@ class Schema:
         for key in fields.continuous_covariate_keys:
             numbers = read_numbers(adata.obs, key)
             moments[key] = [float(numbers.mean()), float(numbers.std()) if np.ptp(numbers) else 1.0]
-        return cls(fields, [str(gene) for gene in adata.var_names], levels, moments)
+        return cls(fields, [str(gene) for gene in names], levels, moments)
 
     def adopt_encoding(self, obs: pd.DataFrame, cells: Cells) -> None:
         """Take the codes and scales that somebody else gave these same cells."""
@@ -138,6 +147,7 @@ class Schema:
             csr_array((n, len(self.genes)), dtype=np.float32),
             covariates,
             pd.RangeIndex(n).astype(str),
+            Panels.complete(n, len(self.genes)),
         )
 
     def describe(self, data: Dataset) -> pd.DataFrame:
@@ -156,37 +166,17 @@ class Schema:
             obs[fields.size_factor_key] = cells.size_factor
         return obs
 
-    def encode(self, adata: Source, shared: bool = False) -> Dataset:
+    def encode(self, adata: Source, shared: bool = False, may_lack: bool = False) -> Dataset:
         """Check `adata`, and take its covariates and its counts in the model's order of genes.
 
-        Counts in memory are copied. If `shared`, all processes divide the checking of files.
+        Counts in memory are copied. If `shared`, all processes divide the checking of files. If
+        `may_lack`, any gene may be absent, and not only one that the cells' batch is known to lack.
+        A cell is in the first batch that `candidates` allows, until `in_batches` settles it.
         """
         fields, obs = self.fields, adata.obs
         _require_cells_and_genes(adata.n_obs, len(self.genes))
-        if fields.batch_key == QUERY_KEY and QUERY_KEY not in obs:
-            return self._encode_unmarked(adata, shared)
-        if fields.batch_key is None:
-            batch = np.zeros(len(obs), np.int32)
-        else:
-            batch = self._codes(obs, fields.batch_key)
-        return self._encode(adata, batch, shared)
-
-    def _encode_unmarked(self, adata: Source, shared: bool) -> Dataset:
-        names, zeros = digest(adata.obs_names), np.zeros(adata.n_obs, np.int32)
-        for label, (its_names, its_counts) in self.marked_queries.items():
-            if names == its_names:
-                data = self._encode(adata, zeros + self.batches.index(label), shared)
-                if digest(data.facts.checksum) == its_counts:
-                    return data
-        logger.warning(
-            "These cells have no column %r, so they count as the reference. Set it to %s for "
-            "cells of a query, and to %r for the rest.",
-            QUERY_KEY, some(self.batches[1:]), REFERENCE,
-        )  # fmt: skip
-        return self._encode(adata, zeros, shared)
-
-    def _encode(self, adata: Source, batch: np.ndarray, shared: bool) -> Dataset:
-        fields, obs = self.fields, adata.obs
+        labels, candidates = self.candidates(obs)
+        batch = np.array([codes[0] for codes in candidates], np.int32)[labels]
         categorical = [self._codes(obs, key) for key in fields.categorical_covariate_keys]
         continuous = [
             (read_numbers(obs, key) - self.moments[key][0]) / self.moments[key][1]
@@ -202,25 +192,94 @@ class Schema:
             continuous=np.stack(continuous, 1).astype(np.float32) if continuous else None,
             size_factor=size_factor,
         )
-        data = Dataset(self._counts(adata, batch, shared), covariates, adata.obs_names.copy())
+        lacked = [{gene for code in codes for gene in self._lacks(code)} for codes in candidates]
+        optional = self.genes if may_lack else list(set.intersection(*lacked))
+        columns = match_genes(pd.Index(self.genes), adata.var_names, optional)
+        panels = Panels.recorded_in(obs, adata.var).on_genes(columns)
+        self._require_most_genes(panels, adata.var_names)
+        counts = self._counts(adata, columns, shared)
+        data = Dataset(counts, covariates, adata.obs_names.copy(), panels)
+        self._require_counts(data, obs)
         if fields.size_factor_key is not None and size_factor is not None:
             bad = (size_factor < 0) | ((size_factor == 0) & (data.totals > 0))
             refuse_cells(obs, fields.size_factor_key, bad, "not positive")
         return data
 
-    def _counts(self, adata: Source, batch: np.ndarray, shared: bool) -> Any:
+    def candidates(self, obs: pd.DataFrame) -> tuple[np.ndarray, list[list[int]]]:
+        """A code for each cell's batch label, and for each code the batches that it could mean.
+
+        They are several if batches share a name, or if cells lack the mark of `QUERY_KEY`.
+        """
+        key, every_batch = self.fields.batch_key, list(range(len(self.batches)))
+        if key is None or (key == QUERY_KEY and key not in obs):
+            return np.zeros(len(obs), np.int8), [every_batch]
+        labels = read_labels(obs, key, allow_missing=key == QUERY_KEY)
+        codes = self._level_codes(labels, key)
+        candidates = {name: [code] for name, code in zip(labels.categories, codes, strict=True)}
+        for batch, name in self.namesakes.items():
+            candidates.get(name, []).append(self.batches.index(batch))
+        # A blank has the code -1, which picks the last entry.
+        return labels.codes, [*candidates.values(), *[every_batch][: int(labels.isna().any())]]
+
+    def in_batches(self, data: Dataset, batch: np.ndarray) -> Dataset:
+        """`data` from `encode`, in these batches and without the genes that those lack."""
+        if not self.unmeasured_genes and np.array_equal(batch, data.covariates.batch):
+            return data
+        padded = np.isin(self.batches, self.padded_batches)[batch] if self.padded_batches else None
+        panels = data.panels & Panels(batch, self.measured_by(range(len(self.batches))))
+        covariates = data.covariates._replace(batch=batch)
+        return replace(data, covariates=covariates, panels=panels, padded=padded)
+
+    def measured_by(self, batches: Iterable[int]) -> np.ndarray:
+        """The mask of the genes that each of these batches has: shape (batches, genes)."""
+        genes = pd.Index(self.genes)
+        return ~np.array([genes.isin(self._lacks(code)) for code in batches])
+
+    def _lacks(self, code: int) -> list[str]:
+        return self.unmeasured_genes.get(self.batches[code], [])
+
+    def _require_most_genes(self, panels: Panels, present: pd.Index) -> None:
+        absent = pd.Index(self.genes)[~panels.measured[panels.measured.sum(axis=1).argmin()]]
+        if len(absent) > len(self.genes) / 2:
+            raise ValueError(
+                f"An input lacks {len(absent):,} of the model's {len(self.genes):,} genes, such as "
+                f"{some(absent)}, and it needs at least half. The genes given are named like "
+                f"{some(present[:3])}. Are one symbols and the other Ensembl ids?"
+            )
+
+    def _require_counts(self, data: Dataset, obs: pd.DataFrame) -> None:
+        """Some cells may be empty, but not a whole batch, nor cells that once had counts."""
+        empty, batch = data.totals == 0, data.covariates.batch
+        for key in obs.columns[obs.columns.astype(str).str.endswith("observed_lib_size")]:
+            if (gone := empty & (pd.to_numeric(obs[key], errors="coerce") > 0).to_numpy()).any():
+                raise ValueError(
+                    f"The counts of {gone.sum():,} cell(s) are gone, though adata.obs[{key!r}] "
+                    "shows that they had some, as in scvi-tools' minified data. Use the embedding "
+                    "in its obsm, or get the file with the counts."
+                )
+        sizes = np.bincount(batch)
+        blank = (sizes >= _LEAST_EMPTY_BATCH) & (np.bincount(batch, empty) == sizes)
+        if blank.any() or (empty.all() and len(data) >= _LEAST_EMPTY_BATCH):
+            names = some(self.batches[code] for code in np.flatnonzero(blank))
+            whose = "the data have" if empty.all() else f"the batch(es) {names} have"
+            raise ValueError(
+                f"In the model's genes, {whose} no counts at all. If the counts were removed, as "
+                "in scvi-tools' minified data, get the file that has them. If they are in a "
+                "layer, pass that; and if these are no cells, drop them."
+            )
+
+    def _counts(self, adata: Source, columns: np.ndarray, shared: bool) -> Any:
         layer, check_counts = self.fields.layer, self.fields.check_counts
-        padded = [set(self.padded_genes.get(self.batches[code], ())) for code in np.unique(batch)]
-        optional = list(set.intersection(*padded))
-        match = partial(match_genes, pd.Index(self.genes), optional=optional)
         if isinstance(adata, AnnData) and not (adata.isbacked and layer is None):
-            columns = match(adata.var_names)
             return pick_columns(read_counts(adata, layer, check_counts), columns)
         files = adata if isinstance(adata, Files) else Files.behind(adata)
-        return StreamedCounts(files, layer, check_counts, match, shared).or_in_memory()
+        return StreamedCounts(files, layer, check_counts, columns, shared).or_in_memory()
 
     def _codes(self, obs: pd.DataFrame, key: str) -> np.ndarray:
-        labels = read_labels(obs, key, allow_missing=key == QUERY_KEY)
+        labels = read_labels(obs, key)
+        return self._level_codes(labels, key)[labels.codes]
+
+    def _level_codes(self, labels: pd.Categorical, key: str) -> np.ndarray:
         codes = pd.Index(self.levels[key]).get_indexer(labels.categories)
         if (codes < 0).any():
             raise ValueError(
@@ -228,12 +287,17 @@ class Schema:
                 f"has not seen; it knows {some(self.levels[key])}. To map new batches onto it, "
                 "use load_query_data(adata, model), then train()."
             )
-        return np.append(codes, 0)[labels.codes].astype(np.int32)
+        return codes.astype(np.int32)
 
 
-def digest(values: Any) -> str:
-    """A short hash of names or numbers, in any order."""
-    return f"{pd.util.hash_array(np.asarray(values)).sum():016x}"
+def genes_to_model(adata: Source) -> np.ndarray:
+    """The mask of what a new model can use: the genes that every cell measured."""
+    genes, shared = is_gene(adata.var), Panels.recorded_in(adata.obs, adata.var).shared
+    for left_out, reason in ((~genes, "are not genes"), (genes & ~shared, "some inputs lack")):
+        if left_out.any():
+            message = "The model leaves out %d feature(s) that %s: %s."
+            logger.warning(message, left_out.sum(), reason, some(adata.var_names[left_out]))
+    return genes & shared
 
 
 def _require_cells_and_genes(n_cells: int, n_genes: int) -> None:

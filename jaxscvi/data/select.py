@@ -80,6 +80,9 @@ def match_genes(wanted: pd.Index, present: pd.Index, optional: Sequence[str] = (
             "model, named the same way (symbols or Ensembl ids)."
         )
     if wanted.has_duplicates:
+        # A model that left some features out still has its genes in the data's order.
+        if wanted.equals(present[present.isin(wanted)]):
+            return np.flatnonzero(present.isin(wanted))
         raise ValueError(
             f"Genes cannot be matched by name, as the model has duplicate names: "
             f"{some(wanted[wanted.duplicated()].unique())}. Give the genes in the model's order, "

@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,13 @@ import pandas as pd
 import zarr
 from scipy import sparse
 
-from jaxscvi.data.counts import BLOCK_ENTRIES, SAMPLED_CELLS, to_csr
+from jaxscvi.data.counts import (
+    BLOCK_ENTRIES,
+    SAMPLED_CELLS,
+    columns_by_name,
+    counts_are_in_raw,
+    to_csr,
+)
 from jaxscvi.messages import not_found
 
 MAX_CELLS, MAX_GENES = 500_000_000, 1_000_000
@@ -31,6 +38,8 @@ class DamagedFile(OSError, ValueError):
 @contextmanager
 def opened(path: Path) -> Iterator[Any]:
     """The root group. No handle outlives a read, so the file is never left locked."""
+    import hdf5plugin  # noqa: F401  # It teaches HDF5 zstd, Blosc and LZ4.
+
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist.")
     try:
@@ -51,26 +60,31 @@ def opened(path: Path) -> Iterator[Any]:
         ) from error
 
 
-def is_zarr(path: Path) -> bool:
-    """Whether `path` is the folder of a Zarr group."""
-    return (path / "zarr.json").is_file() or (path / ".zgroup").is_file()
-
-
 def read_whole(path: Path) -> anndata.AnnData:
     """All of a file, in memory."""
     _check_size(path)
     with opened(path), warnings.catch_warnings():
         warnings.simplefilter("ignore", anndata.OldFormatWarning)
-        return anndata.read_zarr(path) if path.is_dir() else anndata.read_h5ad(path)
+        adata = anndata.read_zarr(path) if path.is_dir() else anndata.read_h5ad(path)
+    adata.obs_names, adata.var_names = _as_text(adata.obs).index, _as_text(adata.var).index
+    return adata
+
+
+def _as_text(table: pd.DataFrame) -> pd.DataFrame:
+    """`table` with plain names, where they were stored as categories or numbers."""
+    return table if table.index.dtype == object else table.set_axis(table.index.astype(str))
+
+
+def _length(table: Any) -> int:
+    names = table[table.attrs["_index"]] if "_index" in table.attrs else table
+    if not hasattr(names, "shape"):  # Categories, or text that may be missing.
+        names = names["codes" if "codes" in names else "values"]
+    return names.shape[0]
 
 
 def _check_size(path: Path) -> None:
     with opened(path) as root:
-        tables = [root["obs"], root["var"]]
-        sizes = [(t[t.attrs["_index"]] if "_index" in t.attrs else t) for t in tables]
-        sizes = [
-            (names if hasattr(names, "shape") else names["values"]).shape[0] for names in sizes
-        ]
+        sizes = _length(root["obs"]), _length(root["var"])
     for what, size, limit in zip(("cells", "genes"), sizes, (MAX_CELLS, MAX_GENES), strict=True):
         if size > limit:
             raise ValueError(f"{path} has {size:,} {what}, past the limit of {limit:,}.")
@@ -79,12 +93,22 @@ def _check_size(path: Path) -> None:
 def read_annotations(path: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The `obs` and `var` of a file."""
     _check_size(path)
-    with opened(path) as root:
+    return _read_table(path, "obs"), read_genes(path)
+
+
+def read_genes(path: Path, of_raw: bool = False) -> pd.DataFrame:
+    """The `var` of a file, or that of its `raw`."""
+    return _read_table(path, "raw/var" if of_raw else "var")
+
+
+def _read_table(path: Path, key: str) -> pd.DataFrame:
+    with opened(path) as root, warnings.catch_warnings():
+        warnings.simplefilter("ignore", anndata.OldFormatWarning)
         if "encoding-type" in root.attrs or path.is_dir():
-            return anndata.io.read_elem(root["obs"]), anndata.io.read_elem(root["var"])
+            return _as_text(anndata.io.read_elem(root[key]))
         early = anndata.read_h5ad(path, backed="r")  # Only this reader knows the first formats.
         early.file.close()
-        return early.obs, early.var
+        return attrgetter(key.replace("/", "."))(early)
 
 
 def layers_of(path: Path) -> list[str]:
@@ -100,16 +124,36 @@ def first_cells(path: Path) -> anndata.AnnData:
         def top(key: str) -> sparse.csr_array | None:
             return to_csr(_matrix(root[key])[:SAMPLED_CELLS]) if key in root else None
 
-        layers = {name: top(f"layers/{name}") for name in root.get("layers", [])}
-        raw = {"X": top("raw/X")} if "raw/X" in root else None
-        return anndata.AnnData(top("X"), layers=layers, raw=raw)
+        x, raw = top("X"), top("raw/X")
+        shape = (min(_length(root["obs"]), SAMPLED_CELLS), _length(root["var"]))
+        cells = anndata.AnnData(x, shape=shape if x is None else None)
+        cells.layers = {name: top(f"layers/{name}") for name in root.get("layers", [])}
+        cells.raw = None if raw is None else anndata.AnnData(raw)
+        cells.uns = dict.fromkeys(root.get("uns", []))
+        return cells
+
+
+def _counts_key(path: Path, layer: str | None, check_counts: bool) -> str:
+    if layer is not None:
+        return f"layers/{layer}"
+    with opened(path) as root:
+        has_raw = "raw/X" in root
+    if has_raw and check_counts and counts_are_in_raw(first_cells(path), whatever_its_source=True):
+        return "raw/X"
+    return "X"
 
 
 class StoredMatrix:
-    """`X` or a layer of a file, whose rows can be read in any order."""
+    """The counts of a file, whose rows can be read in any order.
 
-    def __init__(self, path: Path, layer: str | None) -> None:
-        self.path, self.key = path, "X" if layer is None else f"layers/{layer}"
+    They are in `layer`, or else in `X`. If `check_counts` finds none there, they may be in `raw.X`.
+    """
+
+    def __init__(self, path: Path, layer: str | None, check_counts: bool = True) -> None:
+        _check_size(path)
+        self.path, self.key = path, _counts_key(path, layer, check_counts)
+        self.is_raw = self.key == "raw/X"
+        self.var = read_genes(path, self.is_raw)
         with opened(path) as root:
             found = self.key in root
             if found:
@@ -135,6 +179,10 @@ class StoredMatrix:
 
     def __str__(self) -> str:
         return f"{self.key} of {self.path}"
+
+    def columns_of(self, genes: pd.Index) -> np.ndarray | None:
+        """The column of each of `genes`, or None if it lacks any."""
+        return columns_by_name(self.var.index, genes)
 
     def spans(self, rows: np.ndarray, dtype: Any = np.float32) -> Iterator[sparse.csr_array]:
         """The counts of `rows`, which are sorted and distinct, in blocks of bounded size."""
@@ -185,11 +233,34 @@ def _checked(matrix: Any, dtype: Any) -> sparse.csr_array:
 
 
 def _require_all_chunks(group: Any) -> None:
-    """Zarr reads a missing chunk as zeros, but a sparse matrix has no chunk of zeros."""
-    for name in ("data", "indices", "indptr"):
-        array = group[name]
-        size = (array.shards or array.chunks)[0]
-        # The last chunk may hold a lone index of 0.
-        needed = math.ceil((array.shape[0] - (name == "indices")) / size)
-        if array.nchunks_initialized < needed * (size // array.chunks[0]) and group["data"].size:
-            raise ValueError(f"chunks of {array.path} are missing")
+    """Zarr leaves out a chunk of zeros, and so reads a lost chunk as zeros too. Tell them apart."""
+    data, indices, indptr = (group[name] for name in ("data", "indices", "indptr"))
+    if all(array.nchunks_initialized >= array.nchunks for array in (data, indices, indptr)):
+        return
+    starts = indptr[:].astype(np.int64)
+    if (np.diff(starts) < 0).any() or starts[-1] != data.shape[0]:
+        raise ValueError(f"chunks of {indptr.path} are missing")
+    for start, stop in _blank_stretches(indices):
+        # A row names each column once, so true zeros here are each the first of their row.
+        if stop - start > len(np.unique(starts[(starts >= start) & (starts < stop)])):
+            raise ValueError(f"chunks of {indices.path} are missing")
+    for start, stop in _blank_stretches(data):
+        # Values that were set to zero do not begin and end just where the chunks do.
+        around = data[max(start - 1, 0) : start], data[stop : stop + 1]
+        whole_cells = np.isin((start, stop), starts).all() and stop - start < data.shape[0]
+        if np.concatenate(around).all() and not whole_cells:
+            raise ValueError(f"chunks of {data.path} are missing")
+
+
+def _blank_stretches(array: Any) -> list[list[int]]:
+    """The start and stop of each run of chunks that hold only zeros."""
+    stretches: list[list[int]] = []
+    if array.nchunks_initialized >= array.nchunks:
+        return stretches
+    for start in range(0, array.shape[0], array.chunks[0]):
+        stop = min(start + array.chunks[0], array.shape[0])
+        if not array[start:stop].any():
+            if stretches and stretches[-1][1] == start:
+                start = stretches.pop()[0]
+            stretches.append([start, stop])
+    return stretches

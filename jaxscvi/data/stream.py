@@ -1,6 +1,6 @@
 """The counts of `Files` as one matrix, checked once and then read as they are needed."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
@@ -22,8 +22,8 @@ class StreamedCounts:
     ----------
     files, layer, check_counts
         Where the counts are, and whether to refuse values that look normalised.
-    match
-        From a file's gene names to the position of each wanted gene among them, or -1.
+    columns
+        The position of each wanted gene in ``files.var``, or -1.
     shared
         Whether every process of `jax.distributed` makes this call, and checks only its share.
     """
@@ -33,25 +33,26 @@ class StreamedCounts:
         files: Files,
         layer: str | None,
         check_counts: bool,
-        match: Callable[[pd.Index], np.ndarray],
+        columns: np.ndarray,
         shared: bool = False,
     ) -> None:
-        if not files.obs.index.equals(files.row_names):
+        if not (
+            files.obs.index.equals(files.row_names) and files.var.index.equals(files.var_names)
+        ):
             raise ValueError(
-                "The rows of Files.obs changed, so they no longer match the counts. Add columns "
-                "with obs.join, and pick cells with cells=."
+                "The rows of Files.obs or Files.var changed, so they no longer match the counts. "
+                "Add columns with join, and pick with cells= and genes=."
             )
         self._matrices, self._columns, self._positions = [], [], files.positions
         for part in files.parts:
-            self._matrices.append(StoredMatrix(part.path, layer))
-            if self._matrices[-1].shape != part.shape:
-                raise _changed(self._matrices[-1])
-            try:
-                self._columns.append(np.append(part.columns, -1)[match(part.columns.index)])
-            except ValueError as error:
-                raise ValueError(f"In {part.path}: {error}") from error
-        self._starts = np.cumsum([0, *(part.shape[0] for part in files.parts)])
-        self.shape = (files.n_obs, len(self._columns[0]))
+            matrix = StoredMatrix(part.path, layer, check_counts)
+            stored = matrix.columns_of(part.genes)
+            if matrix.shape[0] != part.n_cells or stored is None:
+                raise _changed(matrix)
+            self._matrices.append(matrix)
+            self._columns.append(np.append(stored, -1)[part.on_genes(columns).columns])
+        self._starts = np.cumsum([0, *(part.n_cells for part in files.parts)])
+        self.shape = (files.n_obs, len(columns))
         self.facts = self._check(files, layer, check_counts, shared)
 
     def _check(
@@ -64,13 +65,11 @@ class StreamedCounts:
         with progress.over_cells("Checking", share.stop - share.start) as bar:
             for i, place, counts in self._spans(positions, share):
                 part, matrix = files.parts[i], self._matrices[i]
-                names = np.full(part.shape[1], "(not in use)", object)
-                names[part.columns] = part.columns.index
                 check_values(
                     counts,
                     str(matrix),
                     pd.Series(positions[place] - self._starts[i], files.obs_names[cells[place]]),
-                    names,
+                    matrix.var.index,
                     lambda path=part.path: where_counts_are(first_cells(path), layer),  # type: ignore[misc]
                     check_counts,
                 )

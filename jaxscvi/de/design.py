@@ -10,11 +10,16 @@ from jaxscvi.messages import some
 
 
 class Units(NamedTuple):
-    """The group, batch and sample that the cells of each unit share: codes of shape (units,)."""
+    """The group, batch, sample and panel that the cells of each unit share: codes (units,)."""
 
     group: np.ndarray
     batch: np.ndarray
     sample: np.ndarray
+    panel: np.ndarray
+
+
+class Untestable(ValueError):
+    """The groups cannot be compared, whatever their counts."""
 
 
 class Side(NamedTuple):
@@ -38,9 +43,9 @@ def require_shared_batch(
     return shared
 
 
-def confounded(comparison: Comparison, reason: str) -> ValueError:
+def confounded(comparison: Comparison, reason: str) -> Untestable:
     """The error for groups that cannot be compared within a batch."""
-    return ValueError(
+    return Untestable(
         f"The groups of {comparison} {reason}, so their difference cannot be told from the batch "
         "effect. If each batch is one donor or sample, pass sample_key with that column. If the "
         "batch is the very condition you are testing, pass batch_correction=False, which counts "

@@ -15,7 +15,8 @@ def for_scanpy(frame: pd.DataFrame, groupby: str | None, layer: str | None) -> d
     the false discovery rate of calling every gene at least as sure.
     """
     fields: dict[str, list[np.ndarray]] = {}
-    for _, rows in frame.groupby("group1", sort=False):
+    untested = {"lfc_mean": 0.0, "bayes_factor": -np.inf, "proba_not_de": 1.0}
+    for _, rows in frame.fillna(untested).groupby("group1", sort=False):
         scores = np.sign(rows.lfc_mean) * np.logaddexp(0, rows.bayes_factor)
         columns = {
             "names": rows.index.to_numpy(object),

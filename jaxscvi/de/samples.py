@@ -6,7 +6,7 @@ import numpy as np
 from scipy.sparse.csgraph import connected_components
 
 from jaxscvi.core.statistics import indicator
-from jaxscvi.de.design import Side, Units, confounded
+from jaxscvi.de.design import Side, Units, Untestable, confounded
 from jaxscvi.de.groups import Comparison
 from jaxscvi.de.sums import Sums
 
@@ -96,7 +96,7 @@ def by_sample(comparison: Comparison, units: Units, sums: Sums) -> tuple[Side, S
     if fewest >= 2 and length < 1e-6 * np.linalg.norm(group):
         raise confounded(comparison, "share no batch in which their samples can be compared")
     if fewest < 2 or len(sample) - basis.shape[1] < 2:
-        raise ValueError(
+        raise Untestable(
             f"Too few samples for {comparison}: the groups have {len(samples[0])} and "
             f"{len(samples[1])}. Each needs at least 2, and one must be left over once batches and "
             "pairs are allowed for. Without sample_key, cells are the replicates, and the result "

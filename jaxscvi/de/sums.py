@@ -35,6 +35,10 @@ class Sums(NamedTuple):
         """The `chosen` units."""
         return Sums(*(sums[chosen] for sums in self))
 
+    def on_genes(self, genes: np.ndarray) -> "Sums":
+        """The sums of the genes in the mask `genes`."""
+        return Sums(*(sums[:, genes] if sums.shape[1] == len(genes) else sums for sums in self))
+
     def sum_by(self, codes: np.ndarray, n_codes: int) -> "Sums":
         """The units added up by their `codes`."""
         return Sums(*(indicator(codes, n_codes) @ sums for sums in self))
@@ -55,7 +59,7 @@ def sum_units(job: Job, units: np.ndarray) -> Sums:
     """Decode each cell of `job` once, and sum its counts and its moments into its unit."""
     n_units, n_genes = units.max() + 1, job.vae.config.n_genes
     device.require_memory((int(n_units), n_genes), 5 * 8 * 2, "Compare fewer groups in one call.")
-    depth = job.data.totals[job.rows].astype(float)
+    depth = job.data.shared_totals[job.rows].astype(float)
     if job.vae.config.library == "size_factor":
         size_factors = job.data.covariates.size_factor[job.rows]
         depth = size_factors * (depth.sum() / size_factors.sum(dtype=float))

@@ -17,8 +17,8 @@ from jaxscvi.data.schema import Schema
 from jaxscvi.de import design, evidence
 from jaxscvi.de.groups import Comparison
 from jaxscvi.de.samples import by_sample
-from jaxscvi.de.sums import sum_units
-from jaxscvi.messages import require_between, require_choice, require_whole
+from jaxscvi.de.sums import Sums, sum_units
+from jaxscvi.messages import require_between, require_choice, require_whole, some
 
 logger = logging.getLogger("jaxscvi")
 Columns = dict[str, np.ndarray]
@@ -61,16 +61,19 @@ def table(
 ) -> pd.DataFrame:
     """A row per gene and comparison. `groups` and `samples` hold a code for each row of `job`."""
     batches, batch_names = _strata(job, schema, test)
-    cells = design.Units(groups, batches, samples)
+    cells = design.Units(groups, batches, samples, job.data.panels.codes[job.rows])
     if test.mode == "change":
         results = _change(job, cells, comparisons, test, batch_names)
     else:
         results = _vanilla(job, cells, comparisons, test, batch_names, key)
     frames = []
     for comparison, columns, raw in zip(
-        comparisons, results, _raw_columns(job, groups, comparisons), strict=True
+        comparisons, results, _raw_columns(job, cells, comparisons), strict=True
     ):
         frame = pd.DataFrame(columns | raw, index=schema.genes)
+        if (untested := frame.bayes_factor.isna()).any():
+            message = "In %s, %d gene(s) are not tested, as too few of the cells measured them: %s."
+            logger.warning(message, comparison, untested.sum(), some(frame.index[untested]))
         if test.mode == "change":
             frame = frame.iloc[np.lexsort((-np.abs(frame.lfc_mean), frame.proba_not_de))]
             frame = frame.assign(
@@ -131,20 +134,13 @@ def _change(
     fold_changes = device.tuned(core.fold_changes, device.current().platform)
     units, sums = design.Units(*distinct), sum_units(job, unit_of_cell.ravel())
     for comparison in comparisons:
-        if test.sample_key is None:
-            sides = design.by_batch(comparison, units, sums, batch_names)
-            _report_unused_cells(comparison, cells.group, sides)
-            found = evidence.from_cells(*sides)
-        else:
-            found = evidence.from_samples(*by_sample(comparison, units, sums))
-        if job.vae.config.library != "size_factor":
-            found = evidence.centred(found)
+        found, tested = _evidence(job, comparison, units, sums, test, batch_names)
         changes = fold_changes(jax.tree.map(np.float32, found), float(test.delta))
         columns = {name: np.asarray(values, float) for name, values in changes._asdict().items()}
         proba_de, proba_not_de = columns.pop("proba_de"), columns.pop("proba_not_de")
         # Of two probabilities that sum to 1, the smaller has the more digits.
         proba_de = np.where(proba_not_de < 0.5, 1 - proba_not_de, proba_de)
-        yield {
+        columns = {
             "proba_de": proba_de,
             "proba_not_de": proba_not_de,
             "bayes_factor": np.log((proba_de + 1e-12) / (proba_not_de + 1e-12)),
@@ -152,15 +148,62 @@ def _change(
             "scale2": found.mean_b,
             **columns,
         }
+        yield {name: np.where(tested, values, np.nan) for name, values in columns.items()}
+
+
+def _evidence(
+    job: Job,
+    comparison: Comparison,
+    units: design.Units,
+    sums: Sums,
+    test: Test,
+    batch_names: list[str],
+) -> tuple[core.Evidence, np.ndarray]:
+    """Each gene's evidence from the units that measured it, and the mask of those that have any."""
+
+    def compare(units: design.Units, sums: Sums, report: bool) -> core.Evidence:
+        if test.sample_key is None:
+            sides = design.by_batch(comparison, units, sums, batch_names)
+            if report:
+                _report_unused_cells(comparison, units, sums, sides)
+            found = evidence.from_cells(*sides)
+        else:
+            found = evidence.from_samples(*by_sample(comparison, units, sums))
+        return found if job.vae.config.library == "size_factor" else evidence.centred(found)
+
+    in_use = np.unique(units.panel[np.logical_or(*comparison.sides(units.group))])
+    measured = job.data.panels.measured[in_use]
+    if measured.all():
+        return compare(units, sums, report=True), measured[0]
+
+    # An untested gene has the evidence of one that neither group shows, so it informs no prior.
+    found = np.array([[0.0], [0.0], [1.0], [1.0], [1.0]]).repeat(measured.shape[1], axis=1)
+    tested = np.zeros(measured.shape[1], bool)
+    patterns, pattern_of_gene = np.unique(measured, axis=1, return_inverse=True)
+    for i, panels in enumerate(patterns.T):
+        chosen = np.isin(units.panel, in_use[panels])
+        if not all(side.any() for side in comparison.sides(units.group[chosen])):
+            continue
+        # All the genes of these units take part, as centring and the spread borrow from them.
+        genes, own = measured[panels].all(axis=0), pattern_of_gene.ravel() == i
+        some_units = design.Units(*(codes[chosen] for codes in units))
+        try:
+            part = compare(some_units, sums.take(chosen).on_genes(genes), report=panels.all())
+        except design.Untestable:
+            if panels.all():
+                raise
+            continue
+        found[:, own], tested[own] = np.array(part)[:, own[genes]], True
+    return core.Evidence(*found), tested
 
 
 def _report_unused_cells(
-    comparison: Comparison, groups: np.ndarray, sides: tuple[design.Side, ...]
+    comparison: Comparison, units: design.Units, sums: Sums, sides: tuple[design.Side, ...]
 ) -> None:
-    for name, members, side in zip(comparison[:2], comparison.sides(groups), sides, strict=True):
-        if name != "Rest" and side.sums.n.sum() < members.sum() / 2:
+    for name, own, side in zip(comparison[:2], comparison.sides(units.group), sides, strict=True):
+        if name != "Rest" and side.sums.n.sum() < sums.n[own].sum() / 2:
             message = "In %s, only %d of the %d cells of %s are in shared batches and are used."
-            logger.warning(message, comparison, side.sums.n.sum(), members.sum(), name)
+            logger.warning(message, comparison, side.sums.n.sum(), sums.n[own].sum(), name)
 
 
 def _vanilla(
@@ -185,7 +228,11 @@ def _vanilla(
         found = core.bayes_factors(
             job.vae, job.variables, key, a, b, test.n_pairs, test.batch_correction
         )
-        _, log_odds, mean_a, mean_b = np.asarray(found, float)
+        first, second = (
+            job.data.panels.measured[np.unique(cells.panel[side])].any(axis=0)
+            for side in comparison.sides(cells.group)
+        )
+        _, log_odds, mean_a, mean_b = np.where(first & second, np.asarray(found, float), np.nan)
         yield {
             "bayes_factor": log_odds,
             "scale1": mean_a,
@@ -193,20 +240,23 @@ def _vanilla(
         }
 
 
-def _raw_columns(job: Job, groups: np.ndarray, comparisons: list[Comparison]) -> Iterator[Columns]:
-    codes = np.arange(groups.max() + 1)
+def _raw_columns(job: Job, cells: design.Units, comparisons: list[Comparison]) -> Iterator[Columns]:
+    """Means over the cells that measured each gene."""
+    (group, panel), unit = np.unique([cells.group, cells.panel], axis=1, return_inverse=True)
+    unit, measured = unit.ravel(), job.data.panels.measured[panel]
     names = ("raw_mean", "non_zeros_proportion", "raw_normalized_mean")
-    sums = {name: np.zeros((len(codes), job.vae.config.n_genes)) for name in names}
+    sums = {name: np.zeros(measured.shape) for name in names}
     for place, counts in job.data.blocks(job.rows, "Raw means"):
-        members = indicator(groups[place], len(codes))
+        members = indicator(unit[place], len(group))
         sums["raw_mean"] += members @ counts
         sums["non_zeros_proportion"] += members @ counts.sign()
-        per_10k = 1e4 / job.data.totals[job.rows[place]]
-        sums["raw_normalized_mean"] += indicator(groups[place], len(codes), per_10k) @ counts
-    sizes = np.bincount(groups)
+        per_10k = 1e4 / job.data.shared_totals[job.rows[place]]
+        sums["raw_normalized_mean"] += indicator(unit[place], len(group), per_10k) @ counts
+    sizes = np.bincount(unit)[:, None] * measured
     for comparison in comparisons:
+        sides = [(side, side @ sizes) for side in comparison.sides(group)]
         yield {
-            f"{name}{number}": side @ by_group / (side @ sizes)
-            for name, by_group in sums.items()
-            for number, side in enumerate(comparison.sides(codes), start=1)
+            f"{name}{number}": side @ (by_unit * measured) / np.where(n_cells, n_cells, np.nan)
+            for name, by_unit in sums.items()
+            for number, (side, n_cells) in enumerate(sides, start=1)
         }

@@ -95,6 +95,3 @@ class Checkpoints:
                 "is whole. Make room, and repeat the call to go on."
             ) from error
         self._written_at = time.monotonic()
-        for name in (self.name, "weights-*"):  # What a kill during a write left behind.
-            for partial in self.folder.glob(f".{name}.*.partial"):
-                partial.unlink()

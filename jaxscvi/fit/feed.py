@@ -43,7 +43,7 @@ class Feed:
         self.leg_shape = (math.ceil(n_steps / self.legs_per_buffer), batch_size)
         self.legs_per_epoch = self.n_buffers * self.legs_per_buffer
         self.steps_per_epoch = self.legs_per_epoch * self.leg_shape[0]
-        self.dense_bytes = len(rows) * n_genes * data.compact_dtype.itemsize
+        self.dense_bytes = len(rows) * data.dense_bytes
 
     def legs(self, n_epochs: int, rng: np.random.Generator, skip: int = 0) -> Iterator[Leg]:
         """Yield each leg after the first `skip`.

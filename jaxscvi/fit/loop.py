@@ -37,15 +37,16 @@ def run(
     vae: core.VAE,
     variables: core.Variables | None,
     data: Dataset,
+    rows: np.ndarray,
     plan: Plan,
     seed: int,
     epochs_done: int,
 ) -> Iterator[SoFar]:
-    """Train from `variables`, or afresh if they are None, and yield after every leg.
+    """Train on `rows` from `variables`, or afresh if they are None, and yield after every leg.
 
     Whatever ends the run, the caller holds the last good variables.
     """
-    rows, held_out = split(data, plan, seed)
+    rows, held_out = split(data, rows, plan, seed)
     placement = Placement(plan.devices)
     feed = Feed(data, rows, plan.minibatch(len(rows), placement), placement)
     n_epochs = plan.epochs(vae.config, feed, fresh=variables is None)

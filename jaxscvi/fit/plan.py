@@ -82,21 +82,18 @@ class Plan:
         if self.max_epochs is not None:
             return self.max_epochs
         if config.earlier_levels:
-            return recipe.query_epochs(
-                feed.steps_per_epoch, config.n_batches - config.earlier_levels[-1][0]
-            )
+            n_new = max(config.n_batches - config.earlier_levels[-1][0], 1)
+            return recipe.query_epochs(feed.steps_per_epoch, n_new)
         density = feed.data.facts.n_detected[feed.rows].mean() / config.n_genes
         epochs = core.default_epochs(len(feed.rows), density)
         return math.ceil(epochs / 2) if config.n_labels and not fresh else epochs
 
 
-def split(data: Dataset, plan: Plan, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """The rows to train on and to hold out. A seed always holds out the same cells."""
-    rows = np.flatnonzero(data.totals > 0)
-    if len(rows) < len(data):
-        logger.warning(
-            "%d cell(s) have no counts and are left out of training.", len(data) - len(rows)
-        )
+def split(data: Dataset, rows: np.ndarray, plan: Plan, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Those of `rows` to train on and to hold out. A seed always holds out the same cells."""
+    if n_empty := np.count_nonzero(data.totals[rows] == 0):
+        logger.warning("%d cell(s) have no counts and are left out of training.", n_empty)
+    rows = rows[data.totals[rows] > 0]
     share = plan.train_size or (0.9 if plan.early_stopping else 1.0)
     n_held = 0 if share == 1 else max(1, round((1 - share) * len(rows)))
     if len(rows) - n_held < 2:

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from jaxscvi import core, device, export, gene_checks
+from jaxscvi import core, device, drafts, export, gene_checks
 from jaxscvi.chunks import Job
 from jaxscvi.core import novelty
 from jaxscvi.data.columns import read_labels
@@ -152,11 +152,13 @@ class Outputs(State):
             raise ValueError(f"{path} holds the counts themselves. Choose another path.")
         job, genes = self._job(None if adata is None else source, indices), self._genes(gene_list)
         options, factor = self._expression_options(transform_batch, library_size, n_samples)
-        export.check_target(path, overwrite, 4 * len(job.rows) * len(genes))
         var = pd.DataFrame(index=pd.Index(self.schema.genes)[genes])
         chunks = job.chunks(core.expression, self._key, **options)
         blocks = (chunk[:, genes] * factor for _, chunk in chunks)
-        export.write(path, AnnData(None, export.writable(source.obs.iloc[job.rows]), var), blocks)
+        annotations = AnnData(None, export.writable(source.obs.iloc[job.rows]), var)
+        with drafts.replacing(path, overwrite) as draft:
+            export.check_target(draft, 4 * len(job.rows) * len(genes))
+            export.write(draft, annotations, blocks)
 
     def _expression_options(
         self, transform_batch: Any, library_size: float | str, n_samples: int | None
@@ -220,7 +222,8 @@ class Outputs(State):
         A row per gene, with "observed_" and "expected_" "mean", "variance" and "zeros" (the share
         of cells), and "gate_zeros", the part of the expected zeros that the gate forces.
         """
-        return pd.DataFrame(gene_checks.compare(self._job(adata, indices)), self.schema.genes)
+        job = self._job(adata, indices, of_fit=True)
+        return pd.DataFrame(gene_checks.compare(job), self.schema.genes)
 
     @suggesting_keywords
     def get_novelty(self, adata: Data | None = None) -> pd.Series:
@@ -235,7 +238,7 @@ class Outputs(State):
         """
         from jaxscvi.analysis import smoothed  # Its libraries take a second to import.
 
-        job = self._job(adata)
+        job = self._job(adata, of_fit=True)
         z, *surprises = job.collect(novelty.surprises, self._key)
         scores = np.asarray(novelty.novelty(self.vae, self.variables, self._key, *surprises))
         scores = np.where(job.data.totals > 0, smoothed(scores, z), novelty.NO_COUNTS)
@@ -254,7 +257,7 @@ class Outputs(State):
         """The evidence lower bound, as a mean per cell. Higher is better."""
         require_whole("n_mc_samples", n_mc_samples)
         return float(
-            self._job(adata, indices)
+            self._job(adata, indices, of_fit=True)
             .collect(core.elbo, self._key, n_samples=n_mc_samples)
             .mean(dtype=float)
         )
@@ -265,7 +268,7 @@ class Outputs(State):
     ) -> float:
         """`log p(x)` by importance sampling, as a mean per cell. Higher is better."""
         require_whole("n_mc_samples", n_mc_samples)
-        found = self._job(adata, indices).collect(
+        found = self._job(adata, indices, of_fit=True).collect(
             core.marginal_log_likelihood, self._key, n_samples=n_mc_samples
         )
         return float(found.mean(dtype=float))
@@ -389,7 +392,7 @@ class Outputs(State):
         source = self._source(adata)
         job = self._job(None if adata is None else source)
         codes, comparisons = groups.resolve(
-            source.obs, job.data.totals > 0, groupby, group1, group2, idx1, idx2
+            source.obs, job.data.shared_totals > 0, groupby, group1, group2, idx1, idx2
         )
         rows = np.flatnonzero(codes >= 0)
         samples = (
@@ -430,4 +433,5 @@ class Outputs(State):
         """
         from jaxscvi import report  # Plotting takes seconds to import.
 
-        return report.write(self, Path(path).expanduser(), label_key, batch_key, overwrite)
+        with drafts.replacing(Path(path).expanduser(), overwrite) as draft:
+            return report.write(self, draft, label_key, batch_key)

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from jaxscvi import core, saved
+from jaxscvi import core
 from jaxscvi.core.labels import label_statistics
 from jaxscvi.data.columns import label_of
 from jaxscvi.data.dataset import Dataset
@@ -87,11 +87,11 @@ class SCANVI(SCVI):
         if scvi_model.has_labels or scvi_model.vae.config.earlier_levels:
             raise ValueError("from_scvi_model takes an SCVI with no labels and no mapped query.")
         model = cls.__new__(cls)
-        model._set(
-            saved.Contents(scvi_model.schema, scvi_model.vae, None, [], scvi_model.seed), adata
-        )
+        contents = scvi_model.contents._replace(variables=None, history=[])
         if adata is None:
-            model.adata, model._data = scvi_model.adata, scvi_model._dataset(None)
+            model._set(contents, scvi_model.adata, scvi_model._dataset(None))
+        else:
+            model._set(contents, adata)
         model._add_labels(labels_key, unlabeled_category, linear_classifier)
         label = model._training_data().covariates.label
         statistics = {"labels": label_statistics(model.vae.config.n_labels, label)}
@@ -110,6 +110,10 @@ class SCANVI(SCVI):
         self.vae = self.vae.clone(config=config)
         self._label = label_codes(self.adata.obs, fields, labels)
 
+    def _attach(self, adata: Data | None, encoded: Dataset | None = None) -> None:
+        super()._attach(adata, encoded)
+        self._label = None
+
     def _training_data(self) -> Dataset:
         data = super()._training_data()
         if self.vae.config.earlier_levels:
@@ -125,6 +129,8 @@ class SCANVI(SCVI):
     ) -> np.ndarray | pd.DataFrame:
         """Label each cell with one of the reference's types. `get_novelty` finds those it lacks.
 
+        A cell with no counts gets the unlabelled category, and equal probabilities.
+
         Parameters
         ----------
         soft
@@ -136,8 +142,12 @@ class SCANVI(SCVI):
         """
         job = self._job(adata, indices)
         probabilities, labels = job.collect(core.label_probabilities), self.schema.labels
-        if n_empty := np.count_nonzero(job.data.totals[job.rows] == 0):
-            logger.warning("%d cell(s) have no counts, so their labels mean nothing.", n_empty)
+        empty = job.data.totals[job.rows] == 0
+        if empty.any():
+            logger.warning("%d cell(s) have no counts, so they get no label.", empty.sum())
+        probabilities[empty] = 1 / len(labels)
         if soft:
             return pd.DataFrame(probabilities, job.data.names[job.rows], labels)
-        return np.array(labels, object)[probabilities.argmax(axis=1)]
+        predicted = np.array(labels, object)[probabilities.argmax(axis=1)]
+        predicted[empty] = self.schema.fields.unlabeled_category
+        return predicted

@@ -13,7 +13,7 @@ from jaxscvi.core.recipe import default_covariate_rank
 from jaxscvi.data.counts import checksum
 from jaxscvi.data.fields import RECORDED, Fields
 from jaxscvi.data.files import Data, Files, Source, as_source
-from jaxscvi.data.schema import Schema
+from jaxscvi.data.schema import Schema, genes_to_model
 from jaxscvi.messages import suggesting_keywords
 from jaxscvi.model.outputs import Outputs
 
@@ -103,7 +103,7 @@ class SCVI(Outputs):
             continuous_covariate_keys=continuous_covariate_keys,
             check_counts=check_counts,
         )
-        schema = Schema.learn(adata, fields)
+        schema = Schema.learn(adata, fields, genes_to_model(adata))
         config = core.Config(
             **schema.sizes,
             n_hidden=n_hidden,

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -11,10 +12,11 @@ import numpy as np
 import optax
 import pandas as pd
 
-from jaxscvi import core, fit, mapping, saved
+from jaxscvi import core, fit, identity, mapping, saved
 from jaxscvi.chunks import Job
+from jaxscvi.core.recipe import is_long_run
 from jaxscvi.data.dataset import Dataset
-from jaxscvi.data.files import Data, as_source
+from jaxscvi.data.files import Data, Source, as_source
 from jaxscvi.data.select import cell_positions
 from jaxscvi.messages import require_whole, suggesting_keywords
 
@@ -26,18 +28,44 @@ class State:
 
     has_labels = False
 
-    def _set(self, contents: saved.Contents, adata: Data | None) -> None:
+    def _set(
+        self, contents: saved.Contents, adata: Data | None, encoded: Dataset | None = None
+    ) -> None:
         require_whole("seed", contents.seed, 0)
         self.schema, self.vae, self._variables, self._records, self.seed = contents
-        self.adata: Any = None if adata is None else as_source(adata)
-        self._data = None if adata is None else self.schema.encode(self.adata, shared=True)
+        self._attach(adata, encoded)
         # Where the next run starts, if that is not the model as it stands.
         self._start: core.Variables | None = None
         self._unfinished: tuple[Any, core.Variables | None, list[dict[str, float]]] | None = None
 
+    def _attach(self, adata: Data | None, encoded: Dataset | None = None) -> None:
+        source = None if adata is None else as_source(adata)
+        # Whether the data are known to be from the batches that they name.
+        batches_checked = encoded is not None or not self.is_trained
+        if source is not None and encoded is None:
+            encoded = self._encode(source, shared=True)
+        self._adata, self._data, self._batches_checked = source, encoded, batches_checked
+
+    @property
+    def adata(self) -> Any:
+        """The data that methods use by default. Assign to it to check and use others."""
+        return self._adata
+
+    @adata.setter
+    def adata(self, adata: Data | None) -> None:
+        self._attach(adata)
+        self._unfinished = None  # A run on other data cannot be resumed.
+
+    @property
+    def contents(self) -> saved.Contents:
+        """All of the trained model but its data."""
+        return saved.Contents(self.schema, self.vae, self.variables, self._records, self.seed)
+
     @classmethod
-    def from_contents(cls, contents: saved.Contents, adata: Data | None) -> Self:
-        """A model of this class from its parts."""
+    def from_contents(
+        cls, contents: saved.Contents, adata: Data | None, encoded: Dataset | None = None
+    ) -> Self:
+        """A model of this class from its parts. Give `encoded` if `adata` is checked already."""
         if bool(contents.schema.labels) != cls.has_labels:
             raise ValueError(
                 "This is an SCVI model. Use SCVI, and SCANVI.from_scvi_model to add labels."
@@ -45,7 +73,7 @@ class State:
                 else "This is a SCANVI model. Use SCANVI in place of SCVI."
             )
         model = cls.__new__(cls)
-        model._set(contents, adata)
+        model._set(contents, adata, encoded)
         return model
 
     @property
@@ -139,6 +167,15 @@ class State:
             n_epochs_kl_warmup, n_steps_kl_warmup, penalties, enable_progress_bar, devices,
             checkpoint_dir, checkpoint_seconds,
         )  # fmt: skip
+        data, config = self._training_data(), self.vae.config
+        rows = mapping.query_rows(config, data) if config.earlier_levels else np.arange(len(data))
+        if not len(rows):
+            if config.levels != config.earlier_levels[-1]:
+                raise ValueError(
+                    "Only the model's query can train, and these data hold none of it."
+                )
+            logger.warning("The reference has all of the query's batches, so nothing is trained.")
+            return
         start, earlier = self._variables or self._start, self._records
         folder = None if checkpoint_dir is None else Path(checkpoint_dir).expanduser().resolve()
         if folder is not None and self._unfinished and self._unfinished[0] == folder:
@@ -146,10 +183,13 @@ class State:
         self._unfinished = (folder, start, earlier)
         try:
             for variables, records in fit.run(
-                self.vae, start, self._training_data(), plan, self.seed, len(earlier)
+                self.vae, start, data, rows, plan, self.seed, len(earlier)
             ):
                 self._variables, self._records = variables, earlier + records
+                self._batches_checked = True
             self._unfinished = None
+            if not config.earlier_levels and is_long_run(len(self._records), len(rows)):
+                self.schema = replace(self.schema, long_trained=True)
         except KeyboardInterrupt:
             kept = "The model so far is kept" if self.is_trained else "The model is still untrained"
             logger.warning(
@@ -159,20 +199,46 @@ class State:
     def _training_data(self) -> Dataset:
         if self._data is None:
             raise ValueError("The model has no data to train on. Open it with load(folder, adata).")
-        earlier = self.vae.config.earlier_levels
-        if earlier and self._data.covariates.batch.max() < earlier[-1][0]:
-            raise ValueError("Only the model's query can train, and these data hold none of it.")
         return self._data
 
-    def _job(self, adata: Data | None = None, indices: Any = None, trained: bool = True) -> Job:
+    def _job(
+        self,
+        adata: Data | None = None,
+        indices: Any = None,
+        trained: bool = True,
+        of_fit: bool = False,
+    ) -> Job:
+        """`of_fit` is for a measure of how well cells fit, which is right for any cells."""
         variables = self.variables if trained else {}
-        if trained and self.vae.config.earlier_levels and not self._records:
-            logger.warning("The query's weights are not trained yet. Call train() to adapt them.")
         data = self._dataset(adata)
         rows = cell_positions(indices, data.names)
         if not len(rows):
             raise ValueError("indices is empty: it picks no cell.")
-        return Job(self.vae, variables, data, rows)
+        job, unadapted = Job(self.vae, variables, data, rows), rows[:0]
+        if trained and self.vae.config.earlier_levels and not self._records:
+            unadapted = mapping.query_rows(self.vae.config, data)
+        if len(unadapted):
+            logger.warning("The query's weights are not trained yet. Call train() to adapt them.")
+        if trained and not of_fit and not (data is self._data and self._batches_checked):
+            self._require_named_batches(job, unadapted)
+        return job
+
+    def _require_named_batches(self, job: Job, excused: np.ndarray) -> None:
+        """Raise if counts show that cells are not from the batch that they would be taken as."""
+        data, own = job.data, self._data
+        rows = np.setdiff1d(job.rows, excused)
+        if own is not None and self._batches_checked:
+            rows = rows[~np.isin(data.facts.checksum[rows], own.facts.checksum)]
+        identity.require_named_batches(job._replace(rows=rows), self.schema)
+        self._batches_checked |= data is own and len(rows) == len(data)
+
+    def _encode(self, source: Source, shared: bool = False) -> Dataset:
+        return self._in_batches(self.schema.encode(source, shared), source)
+
+    def _in_batches(self, data: Dataset, source: Source, earlier: Any = None) -> Dataset:
+        job = Job(self.vae, self._variables or {}, data, np.arange(len(data)))
+        batch = identity.likeliest_batches(job, self.schema, source.obs, earlier)
+        return self.schema.in_batches(data, batch)
 
     def _dataset(self, adata: Data | None) -> Dataset:
         if self._data is None or (adata is not None and adata is not self.adata):
@@ -180,7 +246,7 @@ class State:
                 raise ValueError(
                     "The model was loaded without data. Pass adata, here or to load()."
                 )
-            return self.schema.encode(as_source(adata))
+            return self._encode(as_source(adata))
         same_cells = self.adata.obs_names.equals(self._data.names)
         if adata is None:
             if not same_cells:
@@ -190,7 +256,7 @@ class State:
                 )
             return self._data
         try:
-            data = self.schema.encode(self.adata)
+            data = self.schema.encode(self.adata, may_lack=same_cells)
         except ValueError as error:
             raise ValueError(
                 f"adata changed after the model was made; leave it out to use the original. {error}"
@@ -200,13 +266,14 @@ class State:
                 "The counts in adata changed after the model was made. Leave adata out to use the "
                 "original counts, or pass adata.copy() if the new ones are meant."
             )
-        return data
+        return self._in_batches(
+            data, self.adata, self._data.covariates.batch if same_cells else None
+        )
 
     @suggesting_keywords
     def save(self, dir_path: str | PathLike[str], overwrite: bool = False) -> None:
         """Write the model, without its data, into a folder. Other files there are never touched."""
-        contents = saved.Contents(self.schema, self.vae, self.variables, self._records, self.seed)
-        saved.save(Path(dir_path).expanduser(), contents, overwrite)
+        saved.save(Path(dir_path).expanduser(), self.contents, overwrite)
 
     @classmethod
     @suggesting_keywords
@@ -244,9 +311,10 @@ class State:
         Parameters
         ----------
         adata
-            The query. Genes are matched by name, and up to half may be missing. Its batches must
-            be new. If the reference has no batch column, ``adata.obs["jaxscvi_batch"]`` is added
-            to mark the query; fill that column yourself to give it several batches.
+            The query. Genes are matched by name, and up to half may be missing. A batch that is
+            named as one of the reference's is taken as that batch only if its counts agree. If the
+            reference has no batch column, ``adata.obs["jaxscvi_batch"]`` is added to mark the
+            query; fill that column yourself to give it several batches.
         reference_model
             A trained model, which is not changed, or the folder of one.
         seed
@@ -255,13 +323,9 @@ class State:
         reference = (
             reference_model if isinstance(reference_model, State) else cls.load(reference_model)
         )
-        variables, source = reference.variables, as_source(adata)
-        schema = mapping.extend_schema(reference.schema, source)
-        vae, seed = (
-            mapping.extend_vae(reference.vae, schema),
-            reference.seed if seed is None else seed,
+        contents, source = reference.contents, as_source(adata)
+        mapping.mark(contents.schema, source)
+        contents, encoded = mapping.extend(contents, source)
+        return cls.from_contents(
+            contents if seed is None else contents._replace(seed=seed), source, encoded
         )
-        model = cls.from_contents(saved.Contents(schema, vae, None, [], seed), source)
-        model._variables = mapping.extend_variables(vae, variables, model._dataset(None))
-        mapping.remember(schema, model._dataset(None))
-        return model

@@ -1,62 +1,81 @@
-"""A table of cell metadata, joined by barcode."""
+"""A table of cell metadata, joined by the cells' names."""
 
 import logging
 import re
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from jaxscvi.messages import some
 from jaxscvi.read import delimited
+from jaxscvi.read.names import form_of
 
 logger = logging.getLogger("jaxscvi")
-_MISSING = ("", "NA", "N/A", "#N/A", "NaN", "nan")
+# What R, readr and pandas call a column of row numbers, once it has been saved and read again.
+_UNNAMED = re.compile(r"|X(\.\d+)?|V1|\.\.\.\d+|Unnamed: [\d.]+|index|level_0|row(\.?names?)?")
+_NAMES_CELLS = re.compile(r"(cells?|obs|barcodes?)?[-_. ]?(id|names?|barcodes?)?", re.IGNORECASE)
 
 
-def join(path: Path, obs: pd.DataFrame) -> None:
-    """Add the table's columns to `obs`. Its barcodes may be in any column."""
-    cells = set(obs.index)
-    forms = set(map(_form, obs.index[:: 1 + len(obs) // 1000]))
-    header, rows = delimited.read(path, lambda row: not forms.isdisjoint(map(_form, row)))
+def read(path: Path, barcodes: pd.Index, is_cell: np.ndarray) -> pd.DataFrame:
+    """The table's columns, in a row for each of `barcodes`. Their names may be in any column.
+
+    Only those that the mask `is_cell` marks are expected in it.
+    """
+    cells = barcodes[is_cell]
+    forms = set(map(form_of, cells[:: 1 + len(cells) // 1000]))
+    header, rows = delimited.read(path, lambda row: not forms.isdisjoint(map(form_of, row)))
     names = pd.Index([name.strip() for name in header])
-    if not cells.isdisjoint(names):
+    if names.isin(barcodes).any():
         raise ValueError(f"The --obs table {path} needs a header, and then a row for each cell.")
     if len(repeated := names[names.duplicated() & (names != "")]):
         raise ValueError(f"The --obs table {path} has several columns named {some(repeated)}.")
     table = pd.DataFrame([[field.strip() for field in row] for _, row in rows], dtype=object)
 
-    matches = [obs.index.isin(table[i]).sum() for i in table]
-    key = matches.index(max(matches))
-    if max(matches) < len(obs) / 2:
-        raise ValueError(
-            f"The barcodes in --obs {path} match only {max(matches):,} of the {len(obs):,} cells. "
-            f"The table has {some(table[key][:3])}, and the cells are named like "
-            f"{some(obs.index[:3])}. Make the table's barcodes match those."
-        )
+    key = _key(path, table, names, cells)
     table = table.drop_duplicates().set_index(key)
-    table = table[table.index.isin(obs.index)]
+    table = table[table.index.isin(barcodes)]
     if len(repeated := table.index[table.index.duplicated()]):
         raise ValueError(f"The --obs table {path} has differing rows for {some(repeated)}.")
-    if max(matches) < len(obs):
+    if n_absent := np.count_nonzero(~cells.isin(table.index)):
         message = "%d cell(s) are not in %s. They are kept, with missing values."
-        logger.warning(message, len(obs) - max(matches), path)
-
-    for i, values in table.items():
-        name = names[i].replace("/", "_")  # HDF5 takes a slash for a folder.
-        if name in obs:
-            logger.warning("The column %r of %s replaces that of the input.", name, path)
-        if name:
-            obs[name] = _typed(values.mask(values.isin(_MISSING))).reindex(obs.index)
+        logger.warning(message, n_absent, path)
+    table = table.loc[:, names[table.columns] != ""]
+    return delimited.typed(table.set_axis(names[table.columns], axis=1)).reindex(barcodes)
 
 
-def _form(name: str) -> str:
-    """What the names of cells have in common, whether or not the data hold that very cell."""
-    return re.sub(r"\d+", "0", re.sub(r"[ACGT]{8,}", "N", name.strip()))
+def _key(path: Path, table: pd.DataFrame, names: pd.Index, cells: pd.Index) -> int:
+    """The column that names the cells. Where those are numbers, others can match by accident."""
+    matches = np.array([cells.isin(table[i]).sum() for i in table])
+    if matches.max() < len(cells) / 2:
+        raise ValueError(
+            f"The barcodes in --obs {path} match only {matches.max():,} of the {len(cells):,} "
+            f"cells. The table has {some(table[matches.argmax()][:3])}, and the cells are named "
+            f"like {some(cells[:3])}. Make the table's barcodes match those."
+        )
+    if not cells.str.isdecimal().all():
+        return int(matches.argmax())
 
-
-def _typed(values: pd.Series) -> pd.Series:
-    """Numbers, unless that would change a name, as from "007" or from "1.1" and "1.10"."""
-    numbers = pd.to_numeric(values, errors="coerce")
-    alike = numbers.count() == values.count() and numbers.nunique() == values.nunique()
-    padded = values.dropna().astype(str).str.match(r"0\d").any()
-    return numbers if alike and not padded else values.astype("category")
+    rivals = list(np.flatnonzero(matches >= len(cells) / 2))
+    named = [i for i in table if names[i] and _NAMES_CELLS.fullmatch(names[i])]
+    if set(named) & set(rivals):
+        rivals = [i for i in rivals if i in named]
+    elif _UNNAMED.fullmatch(names[rivals[0]]):
+        rivals += [i for i in named if table[i].is_unique]  # Those may be the true names.
+    key, others = rivals[0], [i for i in rivals[1:] if not table[i].equals(table[rivals[0]])]
+    if others:
+        labels = [names[i] or f"column {i + 1}" for i in (key, *others)]
+        raise ValueError(
+            f"The cells are named by numbers, and in --obs {path} any of {some(labels)} could hold "
+            "their names. Call the right column cell_id, or delete the others."
+        )
+    given, own = set(table[key]), set(cells)
+    counts_rows = any(given == set(map(str, range(i, i + len(table)))) for i in (0, 1))
+    shifted = len(given) == len(own) and given != own
+    if counts_rows and (shifted or (given != own and _UNNAMED.fullmatch(names[key]))):
+        raise ValueError(
+            f"In --obs {path}, {names[key] or 'the first column'} holds the numbers of its rows, "
+            f"which are not the names of the cells: those run {some(cells[:3])}, up to "
+            f"{cells[-1]!r}. Give the table a column cell_id with those names."
+        )
+    return int(key)

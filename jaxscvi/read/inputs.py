@@ -5,9 +5,7 @@ import warnings
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import reduce
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,14 +15,19 @@ from scipy import sparse
 from jaxscvi import export, progress
 from jaxscvi.data import stored
 from jaxscvi.data.counts import pick_columns, read_counts
-from jaxscvi.data.files import Files, Source, short_names
+from jaxscvi.data.features import assay_of
+from jaxscvi.data.files import Files, Part, Source
+from jaxscvi.data.joining import join
+from jaxscvi.data.panels import record_columns
+from jaxscvi.drafts import is_zarr
 from jaxscvi.messages import some
-from jaxscvi.read import count_table, tenx
+from jaxscvi.read import count_table, matrix_market, tenx
 
 logger = logging.getLogger("jaxscvi")
 # h5ad files and Zarr stores with more stored counts than this, about 1 GiB, are streamed.
 STREAMED_ENTRIES = 2**27
 _TABLES = (".csv", ".tsv", ".txt", ".tab")
+_MOST_DENSE_FEATURES = 1000
 
 
 @dataclass
@@ -35,48 +38,45 @@ class Inputs:
     ----------
     adata
         With the counts in `X`, or with no `X` if they stay in `matrices`.
-    shared_genes
-        Those that every input has. The others are zero where they are missing.
     origin
         The name of each cell's input.
     layer
         Where in the inputs the counts are.
+    matrices
+        Each streamed input, and where it has each gene of `adata`, or -1.
     """
 
     adata: AnnData
-    shared_genes: pd.Index
     origin: pd.Categorical
     layer: str | None
-    matrices: Sequence[tuple[stored.StoredMatrix, pd.Index]] = ()
+    matrices: Sequence[tuple[stored.StoredMatrix, np.ndarray]] = ()
 
-    def for_model(self, genes: pd.Index, names: pd.Index | None = None, rows: Any = None) -> Source:
-        """Some of the `shared_genes`, under these `names`, in the cells at `rows` or in all."""
-        names = genes if names is None else names
-        obs = self.adata.obs if rows is None else self.adata.obs.iloc[rows].copy()
-        if not self.matrices:
-            counts = self.adata.X[:, self.adata.var_names.get_indexer(genes)]
-            counts = counts if rows is None else counts[rows]
-            layers = {} if self.layer is None else {self.layer: counts}
-            source: Any = AnnData(counts, var=pd.DataFrame(index=names), layers=layers)
-        else:
-            source = Files([matrix.path for matrix, _ in self.matrices], rows)
-            source.parts = [
-                part._replace(columns=pd.Series(own.get_indexer(genes), names))
-                for part, (_, own) in zip(source.parts, self.matrices, strict=True)
+    def for_model(
+        self, genes: np.ndarray, rows: np.ndarray, names: pd.Index | None = None
+    ) -> Source:
+        """The cells at `rows` and the genes at `genes`. `names` replace those of all the genes."""
+        obs, var = self.adata.obs.iloc[rows].copy(), self.adata.var[record_columns(self.adata.var)]
+        var = (var if names is None else var.set_axis(names)).iloc[genes]
+        if self.matrices:
+            parts = [
+                Part(matrix.path, matrix.shape[0], matrix.var.index, columns[genes])
+                for matrix, columns in self.matrices
             ]
-            source.row_names = obs.index
+            return Files.of_parts(parts, rows, obs, var)
+        counts = self.adata.X[:, genes][rows]
+        source = AnnData(counts, var=var, layers={} if self.layer is None else {self.layer: counts})
         source.obs = obs
         return source
 
     def blocks(self, rows: np.ndarray, task: str) -> Iterator[sparse.csr_array]:
         """The counts of the sorted `rows`, as they are stored, on all the genes."""
         if not self.matrices:
-            yield sparse.csr_array(self.adata.X[rows])
+            whole = len(rows) == self.adata.n_obs
+            yield sparse.csr_array(self.adata.X if whole else self.adata.X[rows])
             return
         dtype = np.result_type(*(matrix.dtype for matrix, _ in self.matrices))
         with progress.over_cells(task, len(rows)) as bar:
-            for matrix, genes in self.matrices:
-                columns = genes.get_indexer(self.adata.var_names)
+            for matrix, columns in self.matrices:
                 for counts in matrix.spans(rows[(rows >= 0) & (rows < matrix.shape[0])], dtype):
                     yield pick_columns(counts, columns)
                     bar.update(counts.shape[0])
@@ -96,35 +96,38 @@ def read(
     check_counts: bool = True,
 ) -> Inputs:
     """Read any mix of the known formats. Names that repeat are made unique."""
-    names, kinds = short_names(paths), [kind_of(path) for path in paths]
-    for flag, value, kind, what in (
-        ("--layer", layer, "anndata", "an h5ad file or a Zarr store"),
-        ("--genes-in", genes_in, "table", "a table"),
-        ("--genome", genome, "hdf5", "a 10x .h5 file"),
+    kinds = [kind_of(path) for path in paths]
+    for flag, value, suited, what in (
+        ("--layer", layer, {"anndata"}, "an h5ad file or a Zarr store"),
+        ("--genes-in", genes_in, {"table", "mtx"}, "a table or a Matrix Market file"),
+        ("--genome", genome, {"hdf5"}, "a 10x .h5 file"),
     ):
-        if value is not None and kind not in kinds:
+        if value is not None and suited.isdisjoint(kinds):
             raise ValueError(f"{flag} is for {what}, and no input is one.")
-    matrices = [
-        stored.StoredMatrix(path, layer)
+    matrices = {
+        path: stored.StoredMatrix(path, layer, check_counts)
         for path, kind in zip(paths, kinds, strict=True)
         if kind == "anndata"
-    ]
-    streamed = len(matrices) == len(paths) and sum(m.n_stored for m in matrices) > STREAMED_ENTRIES
+    }
+    for matrix in matrices.values():
+        if matrix.is_raw:
+            logger.info("The counts of %s are in raw.X.", matrix.path)
+    n_stored = sum(matrix.n_stored for matrix in matrices.values())
+    streamed = len(matrices) == len(paths) and n_stored > STREAMED_ENTRIES
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*names are not unique")
-        if streamed:
-            each = [AnnData(None, *stored.read_annotations(path)) for path in paths]
-        else:
-            each = [_read_one(path, layer, genes_in, genome, check_counts) for path in paths]
+        each = [
+            AnnData(None, stored.read_annotations(path)[0], matrices[path].var.copy())
+            if streamed
+            else _read_one(path, matrices.get(path), layer, genes_in, genome, check_counts)
+            for path in paths
+        ]
         for path, one in zip(paths, each, strict=True):
             _make_unique(one, path)
-    shared = _shared_genes(paths, each)
+    obs, var, origin, columns = join(paths, [(one.obs, one.var) for one in each])
+    adata = each[0] if len(each) == 1 else _stacked(each, obs, var, columns)
     return Inputs(
-        each[0] if len(each) == 1 else _joined(each, names),
-        shared,
-        pd.Categorical(names).repeat([one.n_obs for one in each]),
-        layer,
-        [(m, one.var_names) for m, one in zip(matrices, each, strict=True)] if streamed else (),
+        adata, origin, layer, list(zip(matrices.values(), columns, strict=True)) if streamed else ()
     )
 
 
@@ -133,9 +136,9 @@ def kind_of(path: Path) -> str:
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist.")
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if suffix in (".h5ad", ".zarr") or stored.is_zarr(path):
+    if suffix in (".h5ad", ".zarr") or is_zarr(path):
         kind = "anndata"
-    elif path.is_dir() or tenx.MATRIX.fullmatch(path.name):
+    elif path.is_dir() or matrix_market.is_matrix(path):
         return "mtx"
     elif suffix in _TABLES:
         return "table"
@@ -143,8 +146,8 @@ def kind_of(path: Path) -> str:
         kind = "hdf5"
     else:
         raise ValueError(
-            f"{path} is of no known format. Give .h5ad, .zarr, a 10x .h5 or matrix folder, or a "
-            f"table ending in {', '.join(_TABLES)}."
+            f"{path} is of no known format. Give .h5ad, .zarr, a 10x .h5, a .mtx file or its "
+            f"folder, or a table ending in {', '.join(_TABLES)}."
         )
     if path.suffix.lower() == ".gz":
         raise ValueError(f"{path} must be unpacked first, with gunzip.")
@@ -152,19 +155,24 @@ def kind_of(path: Path) -> str:
 
 
 def _read_one(
-    path: Path, layer: str | None, genes_in: str | None, genome: str | None, check_counts: bool
+    path: Path,
+    matrix: stored.StoredMatrix | None,
+    layer: str | None,
+    genes_in: str | None,
+    genome: str | None,
+    check_counts: bool,
 ) -> AnnData:
-    kind = kind_of(path)
+    kind, layer = kind_of(path), None if matrix is None else layer
     try:
-        if kind == "anndata":
+        if matrix is not None:
             adata = stored.read_whole(path)
+            adata = _from_raw(adata) if matrix.is_raw else adata
         elif kind == "table":
-            adata, layer = count_table.read(path, genes_in), None
+            adata = count_table.read(path, genes_in)
+        elif kind == "hdf5":
+            adata = _gene_expression(path, tenx.read_hdf5(path, genome))
         else:
-            adata = (
-                tenx.read_hdf5(path, genome) if kind == "hdf5" else tenx.read_matrix_market(path)
-            )
-            layer = None
+            adata = _gene_expression(path, matrix_market.read(path, genes_in))
         read_counts(adata, layer, check_counts)  # Gene selection would hide the traces of scaling.
     except (OSError, EOFError, KeyError, ValueError, zlib.error) as error:
         if str(path) in str(error) or isinstance(error, PermissionError):
@@ -176,6 +184,38 @@ def _read_one(
     if adata.X.dtype == np.float16:  # SciPy's sparse matrices cannot hold it.
         adata.X = adata.X.astype(np.float32)
     return adata
+
+
+def _from_raw(adata: AnnData) -> AnnData:
+    """`adata` with the counts of its `raw` as `X`."""
+    if list(adata.raw.var_names) == list(adata.var_names):
+        adata.X, adata.raw = adata.raw.X, None
+    else:
+        adata = adata.raw.to_adata()
+        adata.var_names = adata.var_names.astype(str)
+    adata.uns.pop("log1p", None)  # scanpy's note that X is logged.
+    return adata
+
+
+def _gene_expression(path: Path, adata: AnnData) -> AnnData:
+    """The genes of a multimodal matrix, with each other assay in `obsm`."""
+    assays = assay_of(adata.var)
+    if assays.isna().all():
+        return adata
+    if assays.notna().all():
+        raise ValueError(f"{path} holds no Gene Expression, only {some(assays.unique())}.")
+    genes = adata[:, assays.isna().to_numpy()].copy()
+    for assay in assays.dropna().unique():
+        other = adata[:, (assays == assay).to_numpy()].copy()
+        other.var_names_make_unique()
+        names = other.var_names.str.replace("/", "_")  # HDF5 takes a slash for a folder.
+        if other.n_vars <= _MOST_DENSE_FEATURES and other.n_obs * other.n_vars <= STREAMED_ENTRIES:
+            genes.obsm[assay] = other.to_df().set_axis(names, axis=1)
+        else:
+            genes.obsm[assay], genes.uns[assay] = other.X, names.to_numpy(object)
+        message = "%s is multimodal: its %d features of %r go into obsm, and not into the model."
+        logger.warning(message, path, other.n_vars, assay)
+    return genes
 
 
 def _make_unique(adata: AnnData, path: Path) -> None:
@@ -190,32 +230,9 @@ def _make_unique(adata: AnnData, path: Path) -> None:
     adata.obs_names_make_unique()
 
 
-def _shared_genes(paths: Sequence[Path], each: list[AnnData]) -> pd.Index:
-    shared = each[0].var_names
-    for i, (path, one) in enumerate(zip(paths, each, strict=True)):
-        shared = shared[shared.isin(one.var_names)]
-        if len(shared) < min(earlier.n_vars for earlier in each[: i + 1]) / 4:
-            raise ValueError(
-                f"{path} shares only {len(shared):,} genes with the inputs before it. Its genes "
-                f"are named like {some(one.var_names[:3])}, and those of {paths[0]} like "
-                f"{some(each[0].var_names[:3])}. Are one symbols and the other Ensembl ids?"
-            )
-    if len(shared) < max(one.n_vars for one in each):
-        logger.warning(
-            "The inputs differ in their genes. The model can use the %d in all.", len(shared)
-        )
-    return shared
-
-
-def _joined(each: list[AnnData], names: list[str]) -> AnnData:
-    var = reduce(lambda a, b: pd.concat([a, b[~b.index.isin(a.index)]]), (one.var for one in each))
-    obs = pd.concat([one.obs for one in each])
-    if obs.index.has_duplicates:
-        logger.info(
-            "Barcodes repeat between the inputs, so each gets its input's name as a suffix."
-        )
-        obs.index = obs.index + "-" + np.repeat(names, [one.n_obs for one in each]).astype(object)
-        obs.index.name = None
+def _stacked(
+    each: list[AnnData], obs: pd.DataFrame, var: pd.DataFrame, columns: list[np.ndarray]
+) -> AnnData:
     if extras := {key for one in each for key in (*one.layers, *one.obsm) if key}:
         logger.warning(
             "Joining the inputs leaves their other matrices out: %s.", some(sorted(extras))
@@ -223,8 +240,8 @@ def _joined(each: list[AnnData], names: list[str]) -> AnnData:
     joined = AnnData(None, export.writable(obs), export.writable(var))
     if each[0].X is not None:
         blocks = [
-            pick_columns(sparse.csr_array(one.X), one.var_names.get_indexer(var.index))
-            for one in each
+            pick_columns(sparse.csr_array(one.X), own)
+            for one, own in zip(each, columns, strict=True)
         ]
         joined.X = sparse.csr_matrix(sparse.vstack(blocks, format="csr"))
     return joined

@@ -20,6 +20,19 @@ class Finding(NamedTuple):
     text: str
 
 
+def droplets(n_cells: int, n_droplets: int, left_out: bool) -> Finding:
+    """What became of the empty droplets of an unfiltered matrix."""
+    text = f"The counts are unfiltered, with {n_cells:,} cells and {n_droplets:,} empty droplets."
+    if left_out:
+        return Finding(
+            "Droplets", True, f"{text} Only the cells are in the model and on this page."
+        )
+    advice = (
+        "The model takes the droplets as cells. Filter them out, or use jaxscvi fit, which does."
+    )
+    return Finding("Droplets", False, f"{text} {advice}")
+
+
 def convergence(history: dict[str, pd.DataFrame], n_cells: int) -> Finding:
     """Whether the loss had stopped falling: that of held-out cells, if there were any."""
     topic = "Convergence"

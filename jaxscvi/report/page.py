@@ -9,14 +9,14 @@ from html import escape
 from importlib.metadata import version
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 from matplotlib.figure import Figure
 
-from jaxscvi import analysis, pl
+from jaxscvi import analysis, droplets, pl
 from jaxscvi.data.columns import column
 from jaxscvi.report import findings
 from jaxscvi.report.findings import Finding
@@ -33,42 +33,55 @@ def versions() -> dict[str, str]:
     return {"python": platform.python_version()} | {name: version(name) for name in names}
 
 
+class Run(NamedTuple):
+    """What the command has at hand. `n_droplets` were left out, or None if none were looked for."""
+
+    umap: np.ndarray
+    markers: pd.DataFrame
+    settings: dict[str, Any]
+    n_droplets: int | None
+
+
 def write(
     model: Any,
     path: Path,
     label_key: str | None = None,
     batch_key: str | None = None,
-    overwrite: bool = False,
-    umap: np.ndarray | None = None,
-    markers: pd.DataFrame | None = None,
-    settings: dict[str, Any] | None = None,
+    run: Run | None = None,
 ) -> list[Finding]:
-    """Check `model` on a sample of its cells. The last three add what the command has at hand."""
-    if path.exists() and not overwrite:
-        raise FileExistsError(f"{path} exists. Pass overwrite=True to replace it.")
+    """Check `model` on a sample of its cells."""
     totals, fields = model.get_total_counts(), model.schema.fields
     rows = np.flatnonzero(totals > 0)
     rows = rows[analysis.sample_of(len(rows), _MOST_CELLS)]
     batch_key, label_key = batch_key or fields.batch_key, label_key or fields.labels_key
     keys = [key for key in (batch_key, label_key) if key is not None]
-    obs = pd.DataFrame({key: column(model.adata.obs, key).iloc[rows].array for key in keys})
-    obs = obs.astype("category").assign(depth=totals[rows]).rename(index=str)
+    colours = {key: column(model.adata.obs, key).iloc[rows].astype("category") for key in keys}
 
     z, checks = model.get_latent_representation(indices=rows), model.get_gene_checks(indices=rows)
     bad, few = findings.badly_fitted(checks, len(rows)), rows[analysis.sample_of(len(rows), 1000)]
     found = [
+        *_droplets(model, totals, None if run is None else run.n_droplets),
         findings.convergence(model.history, len(totals)),
         findings.overfitting(model.history),
-        findings.mixing(z, None if batch_key is None else obs[batch_key]),
+        findings.mixing(z, None if batch_key is None else colours[batch_key]),
         findings.depth(model.vae, model.variables, model.get_cells(indices=few)),
         findings.genes(bad, len(checks)),
     ]
-    points = analysis.layout(z, np.ones(len(z), bool), 0)[0] if umap is None else umap[rows]
-    cells = AnnData(obs=obs, obsm={"X_umap": points})
+    points = analysis.layout(z, np.ones(len(z), bool), 0)[0] if run is None else run.umap[rows]
+    cells = AnnData(totals[rows, None], obsm={"X_umap": points})  # Its one column is the depth.
+    by_depth = _plot("Cells by depth.", pl.embedding, cells, "depth")
+    cells.obs = cells.obs.join(
+        pd.DataFrame({k: v.array for k, v in colours.items()}, cells.obs_names)
+    )
+    embeddings = [*(_plot(f"Cells by {k}.", pl.embedding, cells, k) for k in colours), by_depth]
 
     config = model.vae.config
     recorded = (
-        (settings or {}) | {"seed": model.seed} | asdict(fields) | asdict(config) | versions()
+        ({} if run is None else run.settings)
+        | {"seed": model.seed}
+        | asdict(fields)
+        | asdict(config)
+        | versions()
     )
     sample = f" The checks use {len(rows):,} of the cells." if len(rows) < len(totals) else ""
     body = [
@@ -76,14 +89,13 @@ def write(
         f"<p>{len(totals):,} cells, {config.n_genes:,} genes in the model, "
         f"{config.n_batches:,} batch(es).{sample}</p>",
         _section("Findings", *map(_finding, found), kind="findings"),
-        _section("Embedding", *(_plot(f"Cells by {k}.", pl.embedding, cells, k) for k in obs)),
-        *([] if markers is None or markers.empty else _markers(markers)),
+        _section("Embedding", *embeddings),
+        *([] if run is None or run.markers.empty else _markers(run.markers)),
         _section("Fit", *_fit_plots(model, checks, rows)),
         *([_section("Genes that fit worst", _table(bad.head(15)), kind="")] if len(bad) else []),
         _section("Settings and versions", _definitions(recorded), kind=""),
     ]
     style = (files("jaxscvi.report") / "style.css").read_text()
-    path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(
         '<!doctype html><html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
@@ -93,6 +105,16 @@ def write(
         encoding="utf-8",
     )
     return found
+
+
+def _droplets(model: Any, totals: np.ndarray, n_left_out: int | None) -> list[Finding]:
+    """A finding if the barcodes were unfiltered, whether or not the model was spared them."""
+    if n_left_out is not None:
+        return [findings.droplets(len(totals), n_left_out, left_out=True)] if n_left_out else []
+    data, n_found = model._dataset(None), 0
+    for rows in pd.Series(totals).groupby(data.covariates.batch).indices.values():
+        n_found += droplets.find(rows, totals, data.counts.__getitem__).sum()
+    return [findings.droplets(len(totals) - n_found, n_found, left_out=False)] if n_found else []
 
 
 def _fit_plots(model: Any, checks: pd.DataFrame, rows: np.ndarray) -> list[str]:

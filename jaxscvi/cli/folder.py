@@ -1,0 +1,113 @@
+"""A command's results folder, which holds one whole run beside any files of the user's own."""
+
+import argparse
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import h5py
+
+from jaxscvi import drafts, store
+from jaxscvi.messages import some
+
+MODEL, RESULT, DE = "model", "result.h5ad", "de.csv"
+# How each text file that a command writes begins. A user's file of the same name does not.
+_OPENINGS = {
+    "markers.csv": rb"gene,(proba_de,proba_not_de|group1,group2),",
+    DE: rb"gene,proba_de,proba_not_de,",
+    "labels.csv": rb"cell,predicted,probability,novelty,unlike_reference\r?\n",
+    "report.html": rb"<!doctype html>.*<title>jaxscvi report</title>",
+}
+
+
+class Results:
+    """The draft of a run. Its files go under `path`, and `publish` makes them the folder's."""
+
+    def __init__(self, draft: drafts.Draft, arguments: argparse.Namespace) -> None:
+        self.path, self._draft, self._folder = draft.path, draft, draft.folder
+        self._overwrite = arguments.overwrite
+        given = [*arguments.inputs, arguments.obs, vars(arguments).get("model")]
+        self._inputs = [path for path in given if path is not None]
+        self._names: list[str] = []
+        self._replaced: list[str] = []
+
+    def reserve(self, *names: str) -> None:
+        """Raise, before the work is done, unless the run may write these names too."""
+        self._names += names
+        folder, earlier = self._folder, _earlier_results(self._folder)
+        for name in self._names:
+            if path := self._input_in(name):
+                raise ValueError(
+                    f"Writing {folder / name} would alter the input {path}. Change -o."
+                )
+            if name not in earlier and _is_taken(folder / name):
+                raise FileExistsError(
+                    f"{folder / name} is not a result of jaxscvi, so it is not replaced. Move it, "
+                    "or change -o."
+                )
+        self._replaced = [name for name in earlier if not self._input_in(name)]
+        if self._names == [DE] and len(self._replaced) < len(earlier):
+            # A test of the folder's own model or cells belongs with the run that made them.
+            self._replaced = [name for name in self._replaced if name == DE]
+        if self._replaced and not self._overwrite:
+            raise FileExistsError(
+                f"{folder} already holds {some(self._replaced)}. Change -o, or add --overwrite."
+            )
+        model = folder / MODEL
+        if (
+            MODEL in self._names + self._replaced
+            and model.exists()
+            and not os.access(model, os.W_OK)
+        ):
+            raise PermissionError(f"{model} cannot be written: permission denied.")
+
+    def _input_in(self, name: str) -> Path | None:
+        target = (self._folder / name).resolve()
+        return next((path for path in self._inputs if path.resolve().is_relative_to(target)), None)
+
+    def publish(self) -> None:
+        """Replace the earlier run by this one."""
+        self.reserve()  # The user may have put a file there in the meantime.
+        stale = [Path(name) for name in self._replaced if name != MODEL]
+        if MODEL in self._replaced:
+            stale += [MODEL / name for name in store.files(self._folder / MODEL)]
+        self._draft.publish(stale)
+
+
+@contextmanager
+def claim(arguments: argparse.Namespace, names: Sequence[str]) -> Iterator[Results]:
+    """Claim the output folder for a run that writes `names`, and publish if the block succeeds."""
+    for path in arguments.inputs:
+        if drafts.is_zarr(path) and arguments.output.resolve().is_relative_to(path.resolve()):
+            raise ValueError(f"Writing {arguments.output} would alter the input {path}. Change -o.")
+    with drafts.claim(arguments.output, "results") as draft:
+        results = Results(draft, arguments)
+        results.reserve(*names)
+        yield results
+        results.publish()
+
+
+def _earlier_results(folder: Path) -> list[str]:
+    """The names in `folder` that a command wrote, told by their contents."""
+    names = [name for name in (MODEL, RESULT, *_OPENINGS) if not (folder / name).is_symlink()]
+    return [name for name in names if _is_result(folder / name)]
+
+
+def _is_result(path: Path) -> bool:
+    try:
+        if path.name == MODEL:
+            return (path / store.MANIFEST).is_file()
+        if path.name == RESULT:
+            with h5py.File(path, locking=False) as file:  # A notebook may have it open.
+                return "uns/jaxscvi" in file
+        with path.open("rb") as file:
+            return bool(re.match(_OPENINGS[path.name], file.read(1000)))
+    except OSError:
+        return False
+
+
+def _is_taken(path: Path) -> bool:
+    """A model's files can join the user's own in a folder, but nothing else can."""
+    return path.is_symlink() or (path.exists() and not (path.name == MODEL and path.is_dir()))
