@@ -7,13 +7,12 @@ Shallow cells, as in a spatial panel, are no such thing: they differ from one an
 from collections.abc import Callable
 
 import numpy as np
-from scipy import sparse, stats
+from scipy import ndimage, signal, sparse, stats
 
 _LEAST_CELLS, _LEAST_DROPLETS = 20, 50
-_LEAST_GAP = 6  # The median cell has at least this many times the counts of a droplet.
+_LEAST_GAP = 5  # The median cell has at least this many times the counts of a droplet.
 _SAMPLE, _GENES, _AXES = 2000, 1000, 10
-# A barcode of up to the first multiple of a droplet's counts is one. Over the second it is a cell.
-_SURELY_DROPLET, _SURELY_CELL = 2, 5
+_BINS_PER_DOUBLING = 4
 
 Reader = Callable[[np.ndarray], sparse.csr_array]
 
@@ -30,36 +29,47 @@ def find(sample: np.ndarray, totals: np.ndarray, read: Reader) -> np.ndarray:
     read
         From sorted positions to their counts, of shape (positions, genes).
     """
-    totals = totals[sample]
-    none, knee = np.zeros(len(totals), bool), _knee(totals)
-    cells, below = np.flatnonzero(totals >= knee), np.flatnonzero((totals > 0) & (totals < knee))
-    if len(cells) < _LEAST_CELLS or len(below) < max(_LEAST_DROPLETS, len(cells) / 5):
-        return none
-    # Small cells are below the knee too, but droplets far outnumber them.
-    pool = below[totals[below] <= np.quantile(totals[below], 0.9)]
-    level = _typical_total(totals[pool])
-    if np.median(totals[cells]) < _LEAST_GAP * level:
-        return none
+    totals, rng = totals[sample], np.random.default_rng(0)
 
-    rng = np.random.default_rng(0)
-    by_counts = rng.exponential(size=len(pool)) / totals[pool]  # The deep ones tell the most.
-    in_pool = read(sample[np.sort(pool[np.argsort(by_counts)[:_SAMPLE]])])
-    in_cells = read(sample[np.sort(rng.permutation(cells)[:_SAMPLE])])
-    distance = _distance_from_soup(in_pool, in_cells)
-    spread = np.median(distance(in_pool)[in_pool.sum(axis=1) >= level / 2]) / stats.chi2.median(
-        _AXES
-    )
-    has_stray_barcodes = np.mean(totals <= 5) > 0.25
-    if spread > 2 or not (has_stray_barcodes or _is_from(in_pool, in_cells)):
-        return none
+    def some_of(mask: np.ndarray) -> sparse.csr_array:
+        return read(sample[np.sort(rng.permutation(np.flatnonzero(mask))[:_SAMPLE])])
 
-    empty = totals < min(knee, _SURELY_CELL * level)
-    doubtful = np.flatnonzero(empty & (totals > _SURELY_DROPLET * level))
-    limit = 2 * max(spread, 1) * stats.chi2.isf(1e-3, _AXES)
-    for start in range(0, len(doubtful), 10 * _SAMPLE):
-        rows = doubtful[start : start + 10 * _SAMPLE]
-        empty[rows] = distance(read(sample[rows])) < limit
-    return empty
+    # Errors in reading barcodes leave a raw matrix with many that have next to no counts.
+    is_raw, valleys = np.mean(totals <= 2) > 0.25, _valleys(totals)
+    for cut in sorted([*valleys, *[_knee(totals)] * int(is_raw)], reverse=True):
+        above = totals >= cut
+        below = ~above & (totals > max([0, *valleys[valleys < cut]]))
+        least = _LEAST_DROPLETS + above.sum() * (0.1 if cut in valleys else 1)
+        if above.sum() < _LEAST_CELLS or below.sum() < least:
+            continue
+        level = _typical_total(totals[below])
+        if np.median(totals[above]) < _LEAST_GAP * max(level, 4):
+            continue
+        soup, cells = some_of(below & (totals >= level / 2) & (totals <= 2 * level)), some_of(above)
+        distance = _distance_from_soup(soup, cells)
+        spread = np.minimum(distance(soup), 5 * _AXES).mean() / _AXES  # It is 1 for a pure soup.
+        sources = [cells, some_of((totals > 0) & (totals <= 2))] if is_raw else [cells]
+        if spread > (2 if is_raw else 1.25) or not any(_is_from(soup, one) for one in sources):
+            continue
+
+        # A small cell under the cut is still one if it is plainly not soup.
+        empty, doubtful = ~above, np.flatnonzero(~above & (totals > max(2 * level, 20)))
+        limit = 2 * max(spread, 1) * stats.chi2.isf(1e-3, _AXES)
+        for rows in np.array_split(doubtful, 1 + len(doubtful) // 20_000) if len(doubtful) else ():
+            empty[rows] = distance(read(sample[rows])) < limit
+        return empty
+    return np.zeros(len(totals), bool)
+
+
+def _valleys(totals: np.ndarray) -> np.ndarray:
+    """The totals at which few barcodes lie, with at least twice as many on either side."""
+    # Noise spreads the smallest whole numbers over the bins between them.
+    spread = totals[totals > 0] + np.random.default_rng(0).random(np.count_nonzero(totals > 0))
+    bins = (_BINS_PER_DOUBLING * np.log2(np.maximum(spread, 1))).astype(int)
+    density = ndimage.gaussian_filter1d(np.bincount(bins, minlength=1).astype(float), 1)
+    # The 5 keeps chance from making valleys where there are few barcodes.
+    found, _ = signal.find_peaks(-np.log2(density + 5), prominence=1)
+    return 2 ** ((found + 0.5) / _BINS_PER_DOUBLING)
 
 
 def _knee(totals: np.ndarray) -> float:

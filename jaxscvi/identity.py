@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import softmax
+from scipy.special import logsumexp, softmax
 
 from jaxscvi import core
 from jaxscvi.chunks import Job
@@ -152,7 +152,7 @@ def likeliest_batches(
             batch[rows] = earlier[rows]
         elif len(rows):
             scores = _scores(job._replace(rows=rows), codes, schema.measured_by(codes))
-            batch[rows] = np.array(codes)[_best_path(scores)]
+            batch[rows] = np.array(codes)[_choose(scores)]
     return batch
 
 
@@ -169,8 +169,21 @@ def _scores(job: Job, codes: list[int], measured: np.ndarray) -> np.ndarray:
     return np.stack(scores, axis=1, dtype=float)
 
 
+def _choose(scores: np.ndarray) -> np.ndarray:
+    """Each row's column: in stretches, as in joined data, unless they are plainly shuffled."""
+    path = _best_path(scores)
+    in_stretches = scores[np.arange(len(path)), path].sum() - _SWITCH * np.count_nonzero(
+        np.diff(path)
+    )
+    sizes = np.bincount(scores.argmax(axis=1), minlength=scores.shape[1]) + 1
+    shuffled = scores + np.log(sizes / sizes.sum())
+    if logsumexp(shuffled, axis=1).sum() > in_stretches + _SWITCH + 0.2 * len(path):
+        return shuffled.argmax(axis=1)
+    return path
+
+
 def _best_path(scores: np.ndarray) -> np.ndarray:
-    """Viterbi's path. Joined data keep a batch's cells together, so neighbours lend evidence."""
+    """Viterbi's path, which lets a cell borrow evidence from the rows around it."""
     behind = np.zeros_like(scores)  # How far the best path to each batch is behind the best of all.
     for i, score in enumerate(scores):
         total = np.maximum(behind[i - 1], -_SWITCH) + score

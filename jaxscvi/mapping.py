@@ -53,7 +53,10 @@ def extend(
     earlier = (*config.earlier_levels, config.levels)
     vae = reference.vae.clone(config=replace(config, **schema.sizes, earlier_levels=earlier))
     data = schema.in_batches(data, batch)
-    variables = _extend_variables(vae, reference.vae.config, reference.variables or {}, data)
+    statistics = _statistics(reference, schema, data)
+    variables = core.extend_variables(
+        vae, np.zeros(2, np.uint32), reference.variables or {}, statistics
+    )
     return Contents(schema, vae, variables, [], reference.seed), data
 
 
@@ -139,21 +142,24 @@ def _note_unmeasured(schema: Schema, data: Dataset, batch: np.ndarray, n_known: 
             schema.unmeasured_genes = schema.unmeasured_genes | {schema.batches[code]: list(absent)}
 
 
-def _extend_variables(
-    vae: core.VAE, before: core.Config, reference: core.Variables, query: Dataset
-) -> core.Variables:
-    """The reference's variables, the query's fresh weights, and its batches' statistics."""
-    own = library_statistics(query.covariates.batch, vae.config.n_batches, query.totals)
-    statistics = {}
-    for name, values in own.items():
-        old = reference["statistics"][name]
-        statistics[name] = np.concatenate([old, values[len(old) :]], dtype=np.float32)
+def _statistics(reference: Contents, schema: Schema, query: Dataset) -> dict[str, np.ndarray]:
+    """The reference's statistics of each batch, followed by those of the query's new ones."""
+    config, variables = reference.vae.config, reference.variables or {}
+    batch, n_known, n_batches = query.covariates.batch, config.n_batches, len(schema.batches)
+    statistics = {
+        name: np.concatenate([variables["statistics"][name], values[n_known:]], dtype=np.float32)
+        for name, values in library_statistics(batch, n_batches, query.totals).items()
+    }
     # The reference's size is not known, so the query weighs as much as all that came before.
     statistics["batch_shares"] /= statistics["batch_shares"].sum()
-    batch, sums = query.covariates.batch, np.ones((vae.config.n_batches, before.n_genes))
+
+    sums = np.ones((n_batches, config.n_genes))
     for place, counts in query.blocks(np.arange(len(query))):
-        sums += indicator(batch[place], len(sums)) @ counts
-    shares = sums[before.n_batches :] / sums[before.n_batches :].sum(axis=1, keepdims=True)
-    earlier = identity.known_log_shares(before, reference)[before.reference_levels[0] :]
-    statistics["query_log_shares"] = np.vstack([earlier, np.log(shares)], dtype=np.float32)
-    return core.extend_variables(vae, np.zeros(2, np.uint32), reference, statistics)
+        sums += indicator(batch[place], n_batches) @ counts
+    log_shares = np.log(sums / sums.sum(axis=1, keepdims=True), dtype=np.float32)
+    log_shares[:n_known] = identity.known_log_shares(config, variables)
+    statistics["query_log_shares"] = log_shares[config.reference_levels[0] :]
+
+    measured = schema.measured_by(range(n_batches))
+    measured[np.isin(schema.batches, schema.padded_batches)] = True
+    return statistics | ({} if measured.all() else {"measured_by_batch": measured.astype("f4")})

@@ -118,6 +118,12 @@ def test_a_query_is_labelled_and_a_type_that_the_reference_lacks_stands_out(mapp
     assert unlike.drop("type3").max() < 0.15
 
 
+def test_a_cell_with_no_counts_gets_no_label(mapped, query):
+    query.X = query.X.toarray() * (np.arange(len(query)) > 0)[:, None]
+    assert list(mapped.predict(query) == "Unknown") == [True] + [False] * (len(query) - 1)
+    np.testing.assert_allclose(mapped.predict(query, soft=True).iloc[0], 1 / 3)
+
+
 def test_the_reference_does_not_move_by_a_bit_even_under_weight_decay(scanvi, reference, query):
     model = SCANVI.load_query_data(query, scanvi)
     model.train(3, optimizer=optax.adamw(0.01, weight_decay=1.0), **QUIET)

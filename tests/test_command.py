@@ -6,26 +6,15 @@ import anndata
 import numpy as np
 import pandas as pd
 import pytest
+from commands import fails, run
 from sklearn.metrics import homogeneity_score
 
-from jaxscvi import SCANVI, SCVI, analysis, cli, datasets
+from jaxscvi import SCANVI, SCVI, analysis, datasets
 from jaxscvi.data import stream
 from jaxscvi.fit import feed
 from jaxscvi.read import inputs
 
 FORMULA = "=HYPERLINK(1)"
-
-
-def run(*words):
-    cli.main([str(word) for word in words])
-
-
-def fails(capsys, *words):
-    with pytest.raises(SystemExit) as stopped:
-        run(*words)
-    printed = capsys.readouterr().err
-    assert "Traceback" not in printed
-    return stopped.value.code, printed.splitlines()[-1]
 
 
 @pytest.fixture(scope="module")

@@ -210,6 +210,68 @@ def test_normalised_values_are_refused_and_the_counts_pointed_to(request, source
         SCVI(normalise(adata, kind))
 
 
+@pytest.mark.parametrize("genes", [slice(None), slice(0, None, 4)], ids=["all", "cut"])
+@pytest.mark.parametrize("digits", [6, 2, 0])
+@pytest.mark.parametrize("unit", ["CPM", "per 10,000", "FPKM", "TPM", "log TPM"])
+def test_per_million_units_are_refused_though_rounded_or_cut(real, unit, digits, genes):
+    x = real.X.toarray().astype(float)
+    cpm = 1e6 * x / x.sum(axis=1, keepdims=True)
+    fpkm = cpm / np.random.default_rng(0).lognormal(0.7, 0.6, x.shape[1])
+    tpm = 1e6 * fpkm / fpkm.sum(axis=1, keepdims=True)
+    units = {
+        "CPM": cpm,
+        "per 10,000": cpm / 100,
+        "FPKM": fpkm,
+        "TPM": tpm,
+        "log TPM": np.log1p(tpm),
+    }
+    digits = max(digits, 2) if unit == "log TPM" else digits
+    with pytest.raises(ValueError, match="not counts"):
+        SCVI(anndata.AnnData(units[unit].round(digits)[:, genes]))
+
+
+@pytest.mark.parametrize("kind", ["soup taken out", "reads", "no ones", "never low"])
+def test_counts_with_few_ones_or_low_values_that_follow_depth_pass(real, kind):
+    x, rng = real.X.toarray().astype(float), np.random.default_rng(0)
+    match kind:
+        case "soup taken out":
+            x = np.maximum(x - 0.1 * np.outer(x.sum(1), x.sum(0)) / x.sum(), 0)
+        case "reads":
+            x = np.ceil(rng.gamma(0.7 * x, rng.lognormal(3.5, 0.7, (700, 1))))
+        case "no ones":
+            x *= x > 1
+        case "never low":
+            x = rng.poisson(50, x.shape) * (x > 0)
+    assert read_counts(anndata.AnnData(x), None).sum() == pytest.approx(x.sum(), rel=1e-4)
+
+
+def test_data_whose_counts_are_gone(adata, model):
+    adata.X = adata.X.toarray()
+    minified, one_batch = adata.copy(), adata.copy()
+    minified.obs["_scvi_observed_lib_size"], minified.X[:3] = adata.X.sum(axis=1), 0
+    one_batch.X[adata.obs.batch == "batch1"] = 0
+    adata.X[:] = 0
+    for cells, message in (
+        (adata, "the data have no counts"),
+        (one_batch, "'batch1' have no counts"),
+        (minified, "counts of 3 cell.* are gone"),
+    ):
+        for call in (model.get_latent_representation, lambda a: SCVI(a, batch_key="batch")):
+            with pytest.raises(ValueError, match=message):
+                call(cells)
+
+
+def test_assigning_adata_takes_its_counts_or_changes_nothing(adata, train):
+    model, other = train(adata), adata.copy()
+    expected, other.X = model.get_latent_representation()[::-1], adata.X[::-1]
+    other.obs["batch"] = adata.obs.batch.array[::-1]
+    model.adata = other
+    with pytest.raises(ValueError, match="lack 2 of"):
+        model.adata = adata[:, 2:]
+    assert model.adata is other
+    np.testing.assert_array_equal(model.get_latent_representation(), expected)
+
+
 def test_studies_normalised_in_different_ways_and_square_roots_are_refused(real):
     studies = [normalise(real[:350].copy(), "depth 1e4"), normalise(real[350:].copy(), "depth log")]
     for bad in (anndata.concat(studies), sc.pp.sqrt(real, copy=True)):

@@ -28,6 +28,13 @@ def test_a_good_fit_is_quiet_and_names_stay_text(adata, tmp_path):
         model.report(tmp_path / "report.html")
 
 
+def test_a_column_named_depth_is_scored_as_itself(adata, train, tmp_path):
+    adata.obs["depth"] = adata.obs.batch
+    model = train(adata)
+    plain, named = (model.report(tmp_path / key, batch_key=key) for key in ("batch", "depth"))
+    assert plain == named
+
+
 def test_a_short_run_has_not_converged_and_its_genes_fit_badly(adata):
     adata.X = adata.X.multiply(np.random.default_rng(0).random(adata.shape) < 0.5).tocsr()
     model = SCVI(adata, batch_key="batch")

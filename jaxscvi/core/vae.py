@@ -193,7 +193,7 @@ class VAE(nn.Module):
 
         logits, gate_logits = self.decoder_net(z, covariates * gains, train)
         logits += self.rho_offsets(covariates, gains, self._statistic("log_shares"))
-        logits = with_queries(logits, "rho")
+        logits = self._keeping_unmeasured(logits, with_queries(logits, "rho"), cells)
         if config.library_from_counts:
             rho = jnp.exp(logits - _row_maxima(logits))
             total = rho.sum(axis=1)
@@ -295,6 +295,17 @@ class VAE(nn.Module):
         for query in self.queries:
             features = query.adapt(features, cells)
         return features
+
+    def _keeping_unmeasured(self, logits: Array, adapted: Array, cells: Cells) -> Array:
+        """The `adapted` logits, where genes that a query lacks keep the share of the reference's.
+
+        No count ties them to the other genes, so those would otherwise drift away as they train.
+        """
+        if not self.has_variable("statistics", "measured_by_batch"):
+            return adapted
+        measured = self._statistic("measured_by_batch")[cells.batch] > 0
+        before, after = (jax.nn.logsumexp(x, 1, where=measured) for x in (logits, adapted))
+        return jnp.where(measured, adapted, logits + (after - before)[:, None])
 
     def _covariates(self, cells: Cells, n_cells: int) -> Array:
         covariates = covariate_matrix(self.config, cells, n_cells)

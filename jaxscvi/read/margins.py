@@ -40,7 +40,7 @@ def _named_as_no_cell(names: pd.Index) -> np.ndarray:
 
 
 def _unlike_the_rest(names: pd.Index, kind: str, others: np.ndarray) -> np.ndarray:
-    """Cells are told apart by barcodes or numbers, and genes' names have capitals, or are as let-7."""
+    """A cell's name has a barcode or a number. A gene's has a capital, or is such as let-7."""
     usual = re.compile(r"\d|[ACGT]{8}" if kind == "cells" else r"[A-Z]|^.?$|^gene[-_. ]?\d|-.*\d")
     is_usual = np.array([bool(usual.search(name)) for name in names])
     if kind == "genes" and np.mean([name == name.upper() for name in names]) >= _NEARLY_ALL:

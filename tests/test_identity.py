@@ -1,0 +1,135 @@
+"""A batch is known by its counts, not by its name."""
+
+import itertools
+
+import anndata
+import numpy as np
+import pytest
+from commands import run
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jaxscvi import SCVI, datasets, identity
+
+QUIET = {"enable_progress_bar": False}
+
+
+@pytest.fixture(scope="module")
+def atlas():
+    return datasets.simulate(2700, 100, n_batches=3)
+
+
+@pytest.fixture(scope="module")
+def reference(atlas):
+    """Trained on 600 cells of the first two batches."""
+    model = SCVI(atlas[atlas.obs.batch != "batch2"][:600].copy(), batch_key="batch")
+    model.train(**QUIET)
+    return model
+
+
+@pytest.fixture
+def stranger(atlas):
+    """Another study, whose batch has the name of one of the reference's."""
+    cells = atlas[atlas.obs.batch == "batch2"][:300].copy()
+    cells.obs["batch"] = "batch0"
+    return cells
+
+
+@pytest.fixture
+def later(atlas):
+    """Cells of the reference's batches that it has not seen."""
+    return atlas[atlas.obs.batch != "batch2"][600:1200].copy()
+
+
+def test_a_stranger_is_refused_but_can_be_scored(reference, stranger, tmp_path):
+    reference.save(tmp_path)
+    loaded = SCVI.load(tmp_path, stranger)
+    for call in (lambda: reference.get_latent_representation(stranger), loaded.get_imputed_means):
+        with pytest.raises(ValueError, match=r"'batch0'.*another batch.*load_query_data"):
+            call()
+    assert reference.get_elbo(stranger) < reference.get_elbo() - 5
+
+
+def test_unseen_cells_of_a_known_batch_pass_whole_by_type_thinned_or_treated(reference, later):
+    rng, counts = np.random.default_rng(0), later.X.toarray().astype(int)
+    thinned, treated = later.copy(), later.copy()
+    thinned.X = rng.binomial(counts, 0.3)
+    treated.X = rng.binomial(counts, np.where(np.arange(100) % 10, 1, 0.25))
+    for cells in (later, later[later.obs.cell_type == "type1"], later[:3], thinned, treated):
+        assert len(reference.get_latent_representation(cells)) == cells.n_obs
+
+
+def test_a_stranger_is_mapped_as_under_a_name_of_its_own_and_is_known_again(
+    reference, stranger, later, tmp_path
+):
+    renamed = stranger.copy()
+    renamed.obs["batch"] = "its own"
+    mapped, expected = (SCVI.load_query_data(cells, reference) for cells in (stranger, renamed))
+    for model in (mapped, expected):
+        model.train(**QUIET)
+    assert mapped.schema.batches == ["batch0", "batch1", "batch0-query"]
+    z = expected.get_latent_representation()
+    np.testing.assert_array_equal(mapped.get_latent_representation(), z)
+
+    mapped.save(tmp_path)
+    both, order = anndata.concat([later, stranger]), np.random.default_rng(0).permutation(900)
+    wanted = np.vstack([reference.get_latent_representation(later), z])
+    np.testing.assert_array_equal(SCVI.load(tmp_path, both).get_latent_representation(), wanted)
+    shuffled = mapped.get_latent_representation(both[order])
+    assert np.mean((shuffled == wanted[order]).all(axis=1)) > 0.8
+
+
+def test_a_later_release_keeps_its_known_batches_and_adapts_to_the_rest(reference, atlas, later):
+    release = atlas[:900].copy()
+    mapped, known = SCVI.load_query_data(release, reference), (release.obs.batch != "batch2").values
+    mapped.train(3, **QUIET)
+    assert mapped.schema.batches == ["batch0", "batch1", "batch2"]
+    np.testing.assert_array_equal(
+        mapped.get_latent_representation()[known],
+        reference.get_latent_representation(release[known]),
+    )
+    unchanged = SCVI.load_query_data(later, reference)
+    unchanged.train(**QUIET)
+    np.testing.assert_array_equal(
+        unchanged.get_latent_representation(), reference.get_latent_representation(later)
+    )
+
+
+def test_the_command_adapts_a_model_without_batches_to_a_new_study_alone(atlas, write, tmp_path):
+    own, new = (atlas[atlas.obs.batch == name].copy() for name in ("batch0", "batch2"))
+    model = SCVI(own[:600].copy())
+    model.train(**QUIET)
+    model.save(tmp_path / "model")
+    paths = write(own[600:].copy(), "own.h5ad"), write(new[:300].copy(), "new.h5ad")
+    run("embed", tmp_path / "model", paths[0], "-o", tmp_path / "same")
+    assert not (tmp_path / "same" / "model").exists()
+
+    run("embed", tmp_path / "model", *paths, "-o", tmp_path / "both")
+    result = anndata.read_h5ad(tmp_path / "both" / "result.h5ad")
+    assert (
+        list(result.obs.pop("jaxscvi_batch")) == ["reference"] * (own.n_obs - 600) + ["new"] * 300
+    )
+    adapted = SCVI.load(tmp_path / "both" / "model")
+    np.testing.assert_array_equal(adapted.get_latent_representation(result), result.obsm["X_scVI"])
+
+
+def test_the_command_takes_a_name_as_another_batch_in_each_input(
+    reference, stranger, later, write, tmp_path
+):
+    reference.save(tmp_path / "model")
+    paths = write(later, "later.h5ad"), write(stranger, "study.h5ad")
+    run("embed", tmp_path / "model", *paths, "-o", tmp_path / "out")
+    obs = anndata.read_h5ad(tmp_path / "out" / "result.h5ad").obs
+    assert list(obs.batch) == [*later.obs.batch, *["batch0-study"] * 300]
+    assert set(obs.batch_input[600:]) == {"batch0"}
+
+
+@given(st.integers(0, 1000))
+def test_the_path_through_the_batches_is_the_best_of_all(seed):
+    scores = np.random.default_rng(seed).normal(0, identity._SWITCH, (5, 3))
+
+    def worth(path):
+        return scores[np.arange(5), path].sum() - identity._SWITCH * np.count_nonzero(np.diff(path))
+
+    best = max(map(worth, itertools.product(range(3), repeat=5)))
+    assert worth(identity._best_path(scores)) == pytest.approx(best)
