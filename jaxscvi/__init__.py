@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from jaxscvi.data.files import Files
     from jaxscvi.model import SCANVI, SCVI
 
-__version__ = "0.2.1"
+__version__ = "0.3.0"
 __all__ = [
     "SCANVI",
     "SCVI",

@@ -81,6 +81,13 @@ def test_columns_beside_the_genes_but_not_genes_with_odd_names(tmp_path):
     assert list(obs.iloc[0]) == ["pbmc", COUNTS[0].sum(), -1.5, 3, "1E3", 2]
 
 
+def test_names_in_the_last_column_and_decimal_commas(tmp_path):
+    table = BY_CELL.assign(percent_mito=2.5, barcode=BARCODES)
+    for columns in (table, table.assign(kind="T")[["kind", *table]]):
+        columns.to_csv(tmp_path / "t.csv", index=False, sep=";", decimal=",")
+        assert set(read(tmp_path / "t.csv", BARCODES, SYMBOLS).obs.percent_mito) == {2.5}
+
+
 def numbered(names, separator):
     return ['"x"', *(f'"{i}"{separator}"{name}"' for i, name in enumerate(names, 1))]
 
@@ -116,6 +123,13 @@ FOLDERS = {
             "features.csv": ['"","x"', *numbered(SYMBOLS, ",")[1:]],
             "barcodes.csv": ["x", *BARCODES],
             "notes.txt": ["hello"],
+        },
+    ),
+    "by hand": (
+        "colon_matrix.mtx",
+        {
+            "genes_colon.csv": ["My genes", "seqnames,Symbol,", *(f"1,{s}," for s in SYMBOLS)],
+            "barcodes_colon.csv": ["0", *BARCODES],
         },
     ),
     "unnamed": ("m.mtx", {"a.tsv.gz": SYMBOLS, "b.tsv.gz": [*BARCODES, ""]}),

@@ -39,7 +39,9 @@ def test_a_model_opens_without_its_data(adata, model, folder):
             call()
 
 
-@pytest.mark.parametrize(("name", "kind"), [("format1", SCVI), ("format2", SCANVI)])
+@pytest.mark.parametrize(
+    ("name", "kind"), [("format1", SCVI), ("format2", SCANVI), ("format3", SCVI)]
+)
 def test_a_model_saved_in_each_format_still_gives_its_recorded_outputs(name, kind):
     recorded = json.loads((FIXTURES / name / "outputs.json").read_text())
     model = kind.load(FIXTURES / name)

@@ -22,10 +22,10 @@ def read(path: Path, genes_in: str | None) -> AnnData:
     """
     fields = Fields(path)
     text_rows, text_columns = fields.mostly_words()
-    names_column = _names_column(fields, ~text_rows, text_columns)
+    names_column, unused = _names_column(fields, ~text_rows, text_columns)
     everything = np.arange(len(text_rows))
     rows, columns = pd.Index(fields.text(everything, [names_column])[:, 0]), fields.header
-    text_columns[[0, names_column]] = True
+    text_columns[unused] = True
     _check_names(path, "first column", rows[~text_rows])
     _check_names(path, "header", columns[~text_columns])
 
@@ -37,7 +37,7 @@ def read(path: Path, genes_in: str | None) -> AnnData:
 
     row_numbers, column_numbers = np.flatnonzero(~other_rows), np.flatnonzero(~other_columns)
     noted_rows = np.flatnonzero(other_rows)
-    noted_columns = np.setdiff1d(np.flatnonzero(other_columns), [0, names_column])
+    noted_columns = np.setdiff1d(np.flatnonzero(other_columns), unused)
     if noted := [*rows[noted_rows], *columns[noted_columns]]:
         logger.warning("Not counts, and kept as annotations: %s of %s.", some(noted, 12), path)
     about = [
@@ -53,20 +53,28 @@ def read(path: Path, genes_in: str | None) -> AnnData:
     return AnnData(counts, *map(delimited.typed, about))
 
 
-def _names_column(fields: Fields, count_rows: np.ndarray, text_columns: np.ndarray) -> int:
-    """The first column; or, if that only numbers the rows, the first that tells them apart."""
+def _names_column(
+    fields: Fields, count_rows: np.ndarray, text_columns: np.ndarray
+) -> tuple[int, list[int]]:
+    """The column that names the rows; and that one with any column of row numbers.
+
+    It is the first, unless that fails to tell the rows apart or only numbers them, and another can.
+    """
     rows = np.flatnonzero(count_rows)
+
+    def tells_apart(column: int) -> bool:
+        return len(set(fields.text(rows, [column])[:, 0])) > 0.9 * len(rows)
+
+    able = [int(i) for i in np.flatnonzero(text_columns) if i and tells_apart(i)]
+    other = next((i for i in able if "" not in fields.text(rows, [i])), None)
+    if other is None:
+        return 0, [0]
     first = list(fields.text(rows, [0])[:, 0])
     # R keeps the old numbers of rows that were sorted or filtered, under a blank header.
-    if (
-        first
-        and all(map(str.isdecimal, first))
-        and (are_row_numbers(first) or not fields.header[0])
-    ):
-        for column in np.flatnonzero(text_columns):
-            if len(set(fields.text(rows, [column])[:, 0])) > 0.9 * len(rows):
-                return int(column)
-    return 0
+    if all(map(str.isdecimal, first)) and (are_row_numbers(first) or not fields.header[0]):
+        return other, [0, other]
+    names_come_last = all(map(is_number, first)) and other > len(text_columns) / 2
+    return (other, [other]) if names_come_last or not tells_apart(0) else (0, [0])
 
 
 def _check_names(path: Path, place: str, names: pd.Index) -> None:

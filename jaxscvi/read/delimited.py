@@ -18,6 +18,7 @@ MISSING = ("", "NA", "N/A", "#N/A", "NaN", "nan")
 # Python reads these as numbers, but no program writes a number so: 007, +1, 1_2, the well 1E3, and
 # an id too long for a float.
 _NAME_LIKE_A_NUMBER = re.compile(r"0\d.*|\+.*|.*_.*|\d+[Ee]\d+|\d{16,}|(?i:infinity)")
+_DECIMAL_COMMA = re.compile(r"^\s*(-?\d+),(\d+([Ee][-+]\d+)?)\s*$")
 Row = tuple[int, list[str]]
 
 
@@ -108,6 +109,8 @@ def _rows(path: Path) -> Iterator[Row]:
         separator = sniffer.sniff(sample, _SEPARATORS).delimiter
         reader = csv.reader(chain(top, file), delimiter=separator, skipinitialspace=True)
         for fields in reader:
+            if separator == ";" and "," in "".join(fields):  # As where the decimal mark is a comma.
+                fields = [_DECIMAL_COMMA.sub(r"\1.\2", field) for field in fields]
             if any(map(str.strip, fields)):
                 yield reader.line_num, fields
 

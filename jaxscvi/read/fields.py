@@ -73,21 +73,22 @@ class Fields:
     def mostly_words(self) -> tuple[np.ndarray, np.ndarray]:
         """Masks of the rows and of the columns in which most fields are words.
 
-        A blank, NA or 1,5 is no word: it is a count gone wrong, and must not pass for a label.
+        A blank, NA or 1,400 is no word: it is a count gone wrong, and must not pass for a label.
         """
         places = [
             (row, column)
             for row, words in enumerate(self._words)
             for column, word in words.items()
-            if column and word not in delimited.MISSING and re.search(r"[^\W\d_]", word)
+            if word not in delimited.MISSING and re.search(r"[^\W\d_]", word)
         ]
         (rows, columns), (n_rows, n_columns) = (
             np.reshape(places, (-1, 2)).astype(int).T,
             self._numbers.shape,
         )
         text_columns = np.bincount(columns, minlength=n_columns) > n_rows / 2
-        in_rest = np.bincount(rows[~text_columns[columns]], minlength=n_rows)
-        return in_rest > (n_columns - 1 - text_columns.sum()) / 2, text_columns
+        is_rest = ~text_columns & (np.arange(n_columns) > 0)
+        in_rest = np.bincount(rows[is_rest[columns]], minlength=n_rows)
+        return in_rest > is_rest.sum() / 2, text_columns
 
     def text(self, rows: np.ndarray, columns: Any) -> np.ndarray:
         """These fields as text, of shape (rows, columns)."""
