@@ -191,6 +191,7 @@ def annotate(job: dict) -> dict:
     result |= scores(mapped, predicted) | {"perfect_mixing": len(reference) / len(adata)}
     if ours:
         untrained = scanvi.load_query_data(query, labeller)
+        untrained.is_trained = True
         result |= scores(untrained, untrained.predict(), "_before")
         novelty, new = mapped.get_novelty().to_numpy(), truth == job["left_out"]
         result["known_flagged"] = np.mean(novelty[~new] > 0)

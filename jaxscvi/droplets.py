@@ -49,7 +49,10 @@ def find(sample: np.ndarray, totals: np.ndarray, read: Reader) -> np.ndarray:
         distance = _distance_from_soup(soup, cells)
         spread = np.minimum(distance(soup), 5 * _AXES).mean() / _AXES  # It is 1 for a pure soup.
         sources = [cells, some_of((totals > 0) & (totals <= 2))] if is_raw else [cells]
-        if spread > (2 if is_raw else 1.25) or not any(_is_from(soup, one) for one in sources):
+        # A soup may hold RNA of cells that burst. No type of small cell is quite so plentiful.
+        most_foreign = 0.6 if below.sum() >= 4 * above.sum() else 0.15
+        foreign = min(_foreign_share(soup, source) for source in sources)
+        if spread > (2 if is_raw else 1.25) or foreign > most_foreign:
             continue
 
         # A small cell under the cut is still one if it is plainly not soup.
@@ -91,11 +94,11 @@ def _shares(counts: sparse.csr_array) -> np.ndarray:
     return sums / sums.sum()
 
 
-def _is_from(soup: sparse.csr_array, cells: sparse.csr_array) -> bool:
-    """Whether the soup has little that the cells lack, as a type of small cell would have."""
+def _foreign_share(soup: sparse.csr_array, cells: sparse.csr_array) -> float:
+    """The soup's share of genes that the cells all but lack. It is large for a type of cell."""
     of_soup, of_cells = _shares(soup), _shares(cells)
     enriched = (of_soup > 5 * of_cells) & (soup.sum(axis=0) >= 10)
-    return bool(of_soup[enriched].sum() < 0.15)
+    return float(of_soup[enriched].sum())
 
 
 def _distance_from_soup(

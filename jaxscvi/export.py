@@ -17,6 +17,8 @@ from scipy import sparse
 
 from jaxscvi.data.columns import read_labels
 
+_LARGEST_STRUCTURE = 2**24  # Bytes. A longer write of HDF5's is of plain values.
+
 
 def check_target(path: Path, n_bytes: int) -> None:
     """Raise, before any work is done, unless an AnnData of `n_bytes` can be written at `path`."""
@@ -56,7 +58,7 @@ def _write_zarr(path: Path, annotations: anndata.AnnData, blocks: Iterable[Any])
 
 def _write_h5ad(path: Path, annotations: anndata.AnnData, blocks: Iterable[Any]) -> None:
     annotations.strings_to_categoricals()
-    with _DeferredErrors(path, "w+") as file:
+    with _DeferredErrors(path) as file:
         try:
             with h5py.File(file, "w") as root:
                 anndata.io.write_elem(root, "/", annotations)
@@ -70,9 +72,15 @@ def _write_h5ad(path: Path, annotations: anndata.AnnData, blocks: Iterable[Any])
 
 
 class _DeferredErrors(io.FileIO):
-    """A file that keeps a failed write from HDF5, which would crash the process on closing it."""
+    """A file that hides a failed write from HDF5, which would crash the process on closing it.
 
-    error: OSError | None = None
+    From then on, writes are kept in memory, as HDF5 reads its own structures back.
+    """
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, "w+")
+        self.error: OSError | None = None
+        self._unwritten: list[tuple[int, bytes]] = []
 
     def write(self, content: Any) -> int:
         left = whole = memoryview(content).cast("B")
@@ -81,7 +89,21 @@ class _DeferredErrors(io.FileIO):
                 left = left[super().write(left) :]
         except OSError as error:
             self.error = error
+        if left:
+            self._unwritten.append((self.tell(), bytes(left[:_LARGEST_STRUCTURE])))
+            self.seek(len(left), io.SEEK_CUR)
         return len(whole)
+
+    def readinto(self, buffer: Any) -> int:
+        view, start = memoryview(buffer).cast("B"), self.tell()
+        n_read = super().readinto(view) or 0
+        view[n_read:] = bytes(len(view) - n_read)
+        for place, content in self._unwritten:
+            low, high = max(place, start), min(place + len(content), start + len(view))
+            if low < high:
+                view[low - start : high - start] = content[low - place : high - place]
+        self.seek(start + len(view))
+        return len(view)
 
     def truncate(self, size: int | None = None) -> int:
         try:

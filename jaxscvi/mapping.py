@@ -11,8 +11,8 @@ from jaxscvi.chunks import Job
 from jaxscvi.core.statistics import indicator, library_statistics
 from jaxscvi.data.columns import read_labels
 from jaxscvi.data.dataset import Dataset
-from jaxscvi.data.fields import as_list
-from jaxscvi.data.files import Source
+from jaxscvi.data.files import Files, Source
+from jaxscvi.data.joining import with_numbered_batches_apart
 from jaxscvi.data.labels import given_labels
 from jaxscvi.data.schema import QUERY_KEY, REFERENCE, Schema
 from jaxscvi.messages import some
@@ -22,10 +22,17 @@ logger = logging.getLogger("jaxscvi")
 
 
 def mark(reference: Schema, query: Source) -> None:
-    """Make `query` a batch of its own, if neither it nor the reference has a column of batches."""
+    """Make `query`, or each of its files, a batch, if there is no column of batches to go by."""
     if reference.fields.batch_key in (None, QUERY_KEY) and QUERY_KEY not in query.obs:
-        n_before = len(reference.batches)
-        query.obs[QUERY_KEY] = "query" if n_before == 1 else f"query{n_before}"
+        n_before, origin = len(reference.batches), _origin(query)
+        name = "query" if n_before == 1 else f"query{n_before}"
+        query.obs[QUERY_KEY] = origin if len(origin.categories) > 1 else name
+
+
+def _origin(query: Source) -> pd.Categorical:
+    return (
+        query.origin if isinstance(query, Files) else pd.Categorical(["query"]).repeat(len(query))
+    )
 
 
 def extend(
@@ -36,18 +43,18 @@ def extend(
     Parameters
     ----------
     origin
-        The name of each cell's input. A batch's name may mean something else in each.
+        The name of each cell's input, by default its file. A batch's name may mean something else
+        in each.
     all_new
         Take every batch as new, without a look at its counts.
     """
-    schema = _with_new_levels(reference.schema, query)
+    origin = _origin(query) if origin is None else origin
+    schema = _with_new_levels(reference.schema, query, origin)
     data = schema.encode(query, shared=True, may_lack=True)
     if not data.totals.any():
         raise ValueError("The query has no counts in the reference's genes.")
-    if origin is None:
-        origin = pd.Categorical(["query"]).repeat(len(data))
-    batch = _settle_known_names(reference, schema, data, query.obs, origin, all_new)
-    _note_unmeasured(schema, data, batch, len(reference.schema.batches))
+    batch, schema = _settle_known_names(reference, schema, data, query.obs, origin, all_new)
+    schema = _with_missing_genes(schema, data, batch, len(reference.schema.batches))
 
     config = reference.vae.config
     earlier = (*config.earlier_levels, config.levels)
@@ -67,20 +74,27 @@ def query_rows(config: core.Config, data: Dataset) -> np.ndarray:
     return np.flatnonzero((codes >= known).any(axis=1))
 
 
-def _with_new_levels(reference: Schema, query: Source) -> Schema:
+def _with_new_levels(reference: Schema, query: Source, origin: pd.Categorical) -> Schema:
     fields, levels = reference.fields, dict(reference.levels)
     if fields.batch_key is None:
         fields, levels[QUERY_KEY] = replace(fields, batch_key=QUERY_KEY), [REFERENCE]
-    for key in (*as_list(fields.batch_key), *fields.categorical_covariate_keys):
+    batch_key = str(fields.batch_key)
+    known = {**levels, batch_key: [*levels[batch_key], *reference.namesakes.values()]}
+    labels, namesakes = with_numbered_batches_apart(query.obs, batch_key, origin, known[batch_key])
+    if namesakes:
+        query.obs[batch_key] = labels
+    for key in (batch_key, *fields.categorical_covariate_keys):
         if key != QUERY_KEY or key in query.obs:
-            new = read_labels(query.obs, key, key == QUERY_KEY).categories.difference(levels[key])
-            levels[key] = [*levels[key], *new]
+            names = read_labels(query.obs, key, allow_missing=key == QUERY_KEY).categories
+            levels[key] = [*levels[key], *names.difference([*known[key], *levels[key]])]
     if reference.labels and fields.labels_key in query.obs:
         lacking = given_labels(query.obs, fields).categories.difference(reference.labels)
         if len(lacking):
             message = "The reference lacks the query's label(s) %s, so it cannot predict them."
             logger.warning(message, some(lacking))
-    return replace(reference, fields=fields, levels=levels)
+    return replace(
+        reference, fields=fields, levels=levels, namesakes=reference.namesakes | namesakes
+    )
 
 
 def _settle_known_names(
@@ -90,15 +104,18 @@ def _settle_known_names(
     obs: pd.DataFrame,
     origin: pd.Categorical,
     all_new: bool,
-) -> np.ndarray:
-    """Each cell's batch. Cells that only share a known batch's name get a new one in `schema`."""
+) -> tuple[np.ndarray, Schema]:
+    """Each cell's batch, and `schema` with new ones for those that only share a known name."""
     config, key = reference.vae.config, str(schema.fields.batch_key)
     batch = data.covariates.batch.copy()
     rows = np.flatnonzero(batch < config.n_batches)
     if not len(rows):
-        return batch
+        return batch, schema
     labels = read_labels(obs, key, True) if key in obs else pd.Categorical([None]).repeat(len(data))
     groups, pairs = pd.factorize(pd.MultiIndex.from_arrays([origin[rows], labels.codes[rows]]))
+    inputs, names = zip(
+        *((i, labels.categories[c] if c >= 0 else "") for i, c in pairs), strict=True
+    )
     new = np.arange(len(pairs))
     if not all_new:
         known = data
@@ -108,38 +125,38 @@ def _settle_known_names(
         job = Job(reference.vae, reference.variables or {}, known, rows)
         batch = identity.likeliest_batches(job, schema, obs)
         job = job._replace(data=schema.in_batches(known, batch))
-        new = identity.strangers(job, groups, identity.WORTH_ADAPTING, schema)
+        called = [name or source for name, source in zip(names, inputs, strict=True)]
+        new = identity.new_groups(job, groups, called, schema)
 
+    batches, namesakes = list(schema.batches), dict(schema.namesakes)
     for group in np.sort(new):
-        source, code = pairs[group]
-        label = labels.categories[code] if code >= 0 else None
-        name = (
-            source
-            if label is None
-            else f"{label}-{source if len(origin.categories) > 1 else 'query'}"
-        )
-        while name in schema.batches:
+        suffix = inputs[group] if len(origin.categories) > 1 else "query"
+        name = f"{names[group]}-{suffix}" if names[group] else inputs[group]
+        while name in batches:
             name += "-query"
-        batch[rows[groups == group]] = len(schema.batches)
-        schema.levels[key] = [*schema.batches, name]
-        if label is not None:
-            schema.namesakes = schema.namesakes | {name: label}
-            if not all_new:
-                message = "By its counts, the batch %r is not the model's own. It is mapped as %r."
-                logger.warning(message, label, name)
-    return batch
+        batch[rows[groups == group]] = len(batches)
+        batches.append(name)
+        if names[group]:
+            namesakes[name] = names[group]
+        if names[group] and not all_new:
+            message = "By its counts, the batch %r is not the model's own. It is mapped as %r."
+            logger.warning(message, names[group], name)
+    return batch, replace(schema, levels=schema.levels | {key: batches}, namesakes=namesakes)
 
 
-def _note_unmeasured(schema: Schema, data: Dataset, batch: np.ndarray, n_known: int) -> None:
+def _with_missing_genes(schema: Schema, data: Dataset, batch: np.ndarray, n_known: int) -> Schema:
+    """`schema`, with the genes that no cell of each of the query's batches measured."""
     genes, panels = pd.Index(schema.genes), data.panels
     if panels.measured.all():
-        return
+        return schema
     message = "The query lacks %d of the reference's %d genes, which count as not measured: %s."
     logger.warning(message, (~panels.shared).sum(), len(genes), some(genes[~panels.shared]))
-    for code in np.unique(batch[batch >= n_known]):
+    unmeasured, optional = dict(schema.unmeasured_genes), dict(schema.optional_genes)
+    for code in np.unique(batch):
         absent = genes[~panels.measured[np.unique(panels.codes[batch == code])].any(axis=0)]
         if len(absent):
-            schema.unmeasured_genes = schema.unmeasured_genes | {schema.batches[code]: list(absent)}
+            (unmeasured if code >= n_known else optional)[schema.batches[code]] = list(absent)
+    return replace(schema, unmeasured_genes=unmeasured, optional_genes=optional)
 
 
 def _statistics(reference: Contents, schema: Schema, query: Dataset) -> dict[str, np.ndarray]:

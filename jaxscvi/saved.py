@@ -25,12 +25,13 @@ class Contents(NamedTuple):
     seed: int
 
 
-def save(folder: Path, contents: Contents, overwrite: bool) -> None:
-    """Write `contents` into `folder`."""
+def save(folder: Path, contents: Contents, overwrite: bool, by_command: bool = False) -> None:
+    """Write `contents` into `folder`. `by_command` tells a result from the user's own model."""
     description = {
         "model": "SCANVI" if contents.schema.labels else "SCVI",
         "config": asdict(contents.vae.config),
         "parts": _part_names(contents.vae),
+        "by_command": by_command,
         "seed": contents.seed,
         "schema": asdict(contents.schema),
         "history": contents.history,

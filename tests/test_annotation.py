@@ -137,7 +137,7 @@ def test_the_reference_does_not_move_by_a_bit_even_under_weight_decay(scanvi, re
 
 
 def test_mapping_mixes_the_query_in_and_a_second_query_leaves_the_first_alone(
-    scvi, reference, query, tmp_path, caplog
+    scvi, reference, query, tmp_path
 ):
     scvi.save(tmp_path)
     query = query[query.obs.cell_type.isin(["type0", "type1"])].copy()
@@ -149,8 +149,10 @@ def test_mapping_mixes_the_query_in_and_a_second_query_leaves_the_first_alone(
         z = np.vstack([scvi.get_latent_representation(), model.get_latent_representation()])
         return metrics.batch_mixing_entropy(z, np.arange(len(z)) < len(reference), n_cells=None)
 
+    with pytest.raises(RuntimeError, match=r"not trained yet.*train\(\)"):
+        mixing()
+    model.is_trained = True
     before = mixing()
-    assert "not trained yet" in caplog.text
     model.train(**QUIET)
     assert mixing() > before + 0.05
 

@@ -42,6 +42,11 @@ def test_droplets_are_found_with_or_without_stray_barcodes(blood, n_stray, n_amb
     assert empty[700:].mean() > 0.995
 
 
+def test_a_soup_with_the_rna_of_cells_that_burst(blood):
+    burst = blood * np.where(np.arange(765) % 50, 1, 25)
+    assert list(find(blood, soup(burst, np.full(4000, 30)))) == [False] * 700 + [True] * 4000
+
+
 @pytest.mark.parametrize(("depth", "spread"), [(10**6, 0), (30, 0), (8, 0), (15, 1)])
 def test_filtered_cells_stay_however_shallow(blood, depth, spread):
     assert not find(thinned(np.tile(blood, (4, 1)), depth, spread)).any()

@@ -84,7 +84,7 @@ def test_a_kill_at_any_moment_leaves_one_whole_run(original, home):
         np.testing.assert_array_equal(z, result.obsm["X_scVI"])
 
 
-@pytest.mark.parametrize("limit", [2_000, 100_000, 400_000])
+@pytest.mark.parametrize("limit", [2_000, 20_000, 100_000, 400_000])
 @pytest.mark.parametrize("streamed", [False, True])
 def test_a_full_disk_is_an_error_and_no_crash(limit, streamed, tmp_path):
     counts = sparse.csr_array(np.random.default_rng(0).random((400, 200)))
@@ -130,16 +130,30 @@ def test_another_command_replaces_the_whole_run_but_for_its_own_inputs(home, cap
     run(*words, "--overwrite")
     assert shown(home / "out").keys() == {"result.h5ad", *model, *MINE}
 
+
+def test_a_smaller_run_from_elsewhere_does_not_replace_a_fit(home, capsys):
     shutil.copytree("out/model", "elsewhere")
-    run("de", "elsewhere", "counts.h5ad", "--groupby", "cell_type", "-o", "out", "--overwrite")
-    assert shown(home / "out").keys() == {"de.csv", *MINE}
+    for job in (["embed"], ["de", "--groupby", "cell_type"]):
+        words = [job[0], "elsewhere", "counts.h5ad", *job[1:], "-o", "out", "--overwrite"]
+        assert "of a larger run" in fails(capsys, *words)[1]
+
+
+def test_what_the_user_saved_from_python_is_no_earlier_run(home, model, capsys):
+    model.save("mine/model")
+    model.report("mine/report.html")
+    model.differential_expression(groupby="cell_type").to_csv("mine/de.csv", index_label="gene")
+    before = shown(home / "mine")
+    for _ in range(2):
+        run("embed", "out/model", "counts.h5ad", "-o", "mine", "--overwrite")
+    assert "is not the result of a command" in fails(capsys, *FIT, "-o", "mine", "--overwrite")[1]
+    assert {k: v for k, v in shown(home / "mine").items() if k != "result.h5ad"} == before
 
 
 @pytest.mark.parametrize("name", ["report.html", "result.h5ad", "markers.csv"])
 def test_a_users_file_with_a_results_name_is_never_replaced(home, name, capsys):
     shutil.copy("counts.h5ad", home / "out" / name)
     before = shown(home / "out")
-    assert "is not a result of jaxscvi" in fails(capsys, *FIT, "-o", "out", "--overwrite")[1]
+    assert "is not the result of a command" in fails(capsys, *FIT, "-o", "out", "--overwrite")[1]
     assert shown(home / "out") == before
 
 

@@ -43,7 +43,7 @@ def read(path, cells, genes, **options):
 )
 @pytest.mark.parametrize("on_top", [False, True])
 def test_rows_that_are_no_genes_become_columns_of_obs(names, on_top, tmp_path):
-    extra = pd.DataFrame(np.arange(160).reshape(4, 40), names, WELLS)
+    extra = pd.DataFrame(np.arange(160).reshape(4, 40) % 7, names, WELLS)
     pd.concat([BY_GENE, extra][:: -1 if on_top else 1]).to_csv(tmp_path / "t.tsv", sep="\t")
     assert read(tmp_path / "t.tsv", WELLS, IDS).obs.to_dict("list") == extra.T.to_dict("list")
 
@@ -79,6 +79,18 @@ def test_columns_beside_the_genes_but_not_genes_with_odd_names(tmp_path):
     table.to_csv(tmp_path / "t.csv")
     obs = read(tmp_path / "t.csv", BARCODES, genes).obs
     assert list(obs.iloc[0]) == ["pbmc", COUNTS[0].sum(), -1.5, 3, "1E3", 2]
+
+
+def test_measurements_at_the_ends_go_by_their_values_and_oddly_named_counts_stay(tmp_path):
+    rng, genes = np.random.default_rng(0), [*SYMBOLS[:-2], "egfp", "Luciferase"]
+    before = {"Mouse": rng.integers(2, size=40), "Behavior": "Naive", "Bregma": -0.26}
+    before |= {"Area": COUNTS.sum(axis=1) + 0.5, "Run": rng.integers(1, 9, 40)}
+    table = pd.DataFrame(before, BARCODES).join(BY_CELL.set_axis(genes, axis=1))
+    table.to_csv(tmp_path / "t.csv")
+    assert list(read(tmp_path / "t.csv", BARCODES, genes).obs) == list(before)
+    cells = ["ESC", *(f"ESC.{i}" for i in range(1, 40))]  # As R's make.unique names them.
+    BY_GENE.set_axis(cells, axis=1).to_csv(tmp_path / "t.csv")
+    read(tmp_path / "t.csv", cells, IDS)
 
 
 def test_names_in_the_last_column_and_decimal_commas(tmp_path):
@@ -132,13 +144,21 @@ FOLDERS = {
             "barcodes_colon.csv": ["0", *BARCODES],
         },
     ),
+    "no quotes": (
+        "E-1.mtx.txt",
+        {
+            "E-1.genes.txt": ["x", *(f"{i} {name}" for i, name in enumerate(SYMBOLS, 1))],
+            "E-1.cells.txt": ["colnames(counts)", *BARCODES],
+        },
+    ),
     "unnamed": ("m.mtx", {"a.tsv.gz": SYMBOLS, "b.tsv.gz": [*BARCODES, ""]}),
 }
 
 
 def write_folder(folder, matrix_name, matrix, lists):
     (folder / matrix_name).parent.mkdir(exist_ok=True)
-    io.mmwrite(folder / matrix_name, sparse.coo_matrix(matrix))
+    with (folder / matrix_name).open("wb") as file:
+        io.mmwrite(file, sparse.coo_matrix(matrix))
     for name, lines in lists.items():
         text = "\r\n".join(lines).encode()
         (folder / name).write_bytes(gzip.compress(text) if name.endswith("gz") else text)
@@ -151,6 +171,27 @@ def test_a_matrix_with_two_lists_in_either_orientation(tool, by_gene, tmp_path):
     name, lists = FOLDERS[tool]
     matrix = COUNTS.T if by_gene and tool != "alevin-fry" else COUNTS  # Its lists name their sides.
     read(write_folder(tmp_path, name, matrix, lists), BARCODES, SYMBOLS)
+
+
+def test_other_files_beside_a_matrix_never_give_its_names(tmp_path):
+    lists = {"genes2.tsv": SYMBOLS, "barcodes2.tsv": BARCODES, "._genes2.tsv": ["junk"]}
+    lists |= {"genes1.tsv": IDS, "barcodes1.tsv": WELLS}
+    lists |= {"variable_features.csv": SYMBOLS[::-1], "metadata.csv": ["cell", *BARCODES[::-1]]}
+    write_folder(tmp_path, "matrix1.mtx", COUNTS.T, {})
+    read(write_folder(tmp_path, "matrix2.mtx", COUNTS.T, lists) / "matrix2.mtx", BARCODES, SYMBOLS)
+    (tmp_path / "barcodes2.tsv").rename(tmp_path / "samples.txt")
+    with pytest.raises(ValueError, match="same names in different orders"):
+        inputs.read([tmp_path / "matrix2.mtx"])
+
+
+def test_any_kind_but_gene_expression_goes_into_obsm_and_stays_when_inputs_are_joined(tmp_path):
+    kinds = ["Gene Expression"] * 28 + ["Negative Control Probe"] * 2
+    lists = {"features.tsv": list(map("\t".join, zip(IDS, SYMBOLS, kinds, strict=True)))}
+    lists["barcodes.tsv"] = BARCODES
+    folders = [write_folder(tmp_path / name, "matrix.mtx", COUNTS.T, lists) for name in "ab"]
+    adata = inputs.read(folders).adata
+    assert list(adata.var_names) == SYMBOLS[:28]
+    np.testing.assert_array_equal(adata.obsm[kinds[-1]], np.tile(COUNTS[:, 28:], (2, 1)))
 
 
 def test_spliced_and_unspliced_counts_are_added_up(tmp_path):
@@ -265,6 +306,7 @@ def test_cells_named_by_numbers_are_not_joined_on_row_numbers(name, row_names, t
     [
         ({"order": range(20, 0, -1)}, range(1, 21), "any of 'column 1', 'order'"),
         ({"barcode": BARCODES[:20]}, range(1, 21), "any of 'column 1', 'barcode'"),
+        ({"sample": [f"Cell_{20 - i}" for i in range(20)]}, range(1, 21), "'sample'"),
         ({"kind": "T"}, range(20), "numbers of its rows"),
         ({"kind": "T"}, range(1, 31), "numbers of its rows"),
     ],

@@ -9,7 +9,8 @@ from commands import run
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxscvi import SCVI, datasets, identity
+from jaxscvi import SCVI, datasets
+from jaxscvi.identity import namesakes
 
 QUIET = {"enable_progress_bar": False}
 
@@ -75,8 +76,55 @@ def test_a_stranger_is_mapped_as_under_a_name_of_its_own_and_is_known_again(
     both, order = anndata.concat([later, stranger]), np.random.default_rng(0).permutation(900)
     wanted = np.vstack([reference.get_latent_representation(later), z])
     np.testing.assert_array_equal(SCVI.load(tmp_path, both).get_latent_representation(), wanted)
-    shuffled = mapped.get_latent_representation(both[order])
-    assert np.mean((shuffled == wanted[order]).all(axis=1)) > 0.8
+    with pytest.raises(ValueError, match=r"mixture of .*'batch0-query'.*no order"):
+        mapped.get_latent_representation(both[order])
+
+
+def test_a_query_that_trained_briefly_or_lacked_genes_is_known_again(reference, stranger, tmp_path):
+    mapped = SCVI.load_query_data(stranger[:, 10:].copy(), reference)
+    mapped.train(2, **QUIET)
+    mapped.save(tmp_path)
+    for again in (stranger[:, 10:], stranger):
+        assert set(SCVI.load(tmp_path, again).get_cells().batch) == {2}
+
+
+@pytest.mark.parametrize("n_own", [250, 900])
+def test_a_stranger_joined_onto_its_namesake_is_refused(reference, stranger, atlas, n_own, write):
+    own = atlas[atlas.obs.batch == "batch0"][-n_own:].copy()
+    both = anndata.concat([own, stranger])
+    with pytest.raises(ValueError, match="another batch"):
+        reference.get_latent_representation(both)
+    with pytest.raises(ValueError, match="some of the cells of 'batch0' are the model's own"):
+        SCVI.load_query_data(both, reference)
+    apart = SCVI.load_query_data([write(own, "a.h5ad"), write(stranger, "b.h5ad")], reference)
+    assert list(apart.get_cells().batch) == [0] * len(own) + [2] * 300
+
+
+def test_a_number_that_two_files_use_for_a_batch_is_two_batches(reference, atlas, write, tmp_path):
+    paths = []
+    for name in ("batch0", "batch2"):
+        cells = atlas[atlas.obs.batch == name][:300].copy()
+        cells.obs["batch"] = cells.obs["donor"] = 0
+        paths.append(write(cells, f"{name}.h5ad"))
+    model, expected = SCVI(paths, batch_key="batch"), ["0-batch0", "0-batch2"]
+    assert (
+        model.schema.batches
+        == SCVI.load_query_data(paths, reference).schema.batches[2:]
+        == expected
+    )
+    assert SCVI(paths, batch_key="donor").schema.batches == ["0"]
+    model.train(5, **QUIET)
+    model.save(tmp_path / "model")
+    assert list(SCVI.load(tmp_path / "model", paths).get_cells().batch) == [0] * 300 + [1] * 300
+
+
+def test_a_known_batch_that_lacks_genes_maps_and_opens_again(reference, later, tmp_path):
+    mapped = SCVI.load_query_data(later[:, 5:], reference)
+    mapped.save(tmp_path)
+    np.testing.assert_array_equal(
+        SCVI.load(tmp_path, later[:, 5:]).get_latent_representation(),
+        mapped.get_latent_representation(),
+    )
 
 
 def test_a_later_release_keeps_its_known_batches_and_adapts_to_the_rest(reference, atlas, later):
@@ -126,10 +174,12 @@ def test_the_command_takes_a_name_as_another_batch_in_each_input(
 
 @given(st.integers(0, 1000))
 def test_the_path_through_the_batches_is_the_best_of_all(seed):
-    scores = np.random.default_rng(seed).normal(0, identity._SWITCH, (5, 3))
+    scores = np.random.default_rng(seed).normal(0, namesakes._SWITCH, (5, 3))
 
     def worth(path):
-        return scores[np.arange(5), path].sum() - identity._SWITCH * np.count_nonzero(np.diff(path))
+        return scores[np.arange(5), path].sum() - namesakes._SWITCH * np.count_nonzero(
+            np.diff(path)
+        )
 
     best = max(map(worth, itertools.product(range(3), repeat=5)))
-    assert worth(identity._best_path(scores)) == pytest.approx(best)
+    assert worth(namesakes._best_path(scores)) == pytest.approx(best)

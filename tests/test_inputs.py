@@ -230,12 +230,19 @@ def test_per_million_units_are_refused_though_rounded_or_cut(real, unit, digits,
         SCVI(anndata.AnnData(units[unit].round(digits)[:, genes]))
 
 
-@pytest.mark.parametrize("kind", ["soup taken out", "reads", "no ones", "never low"])
+@pytest.mark.parametrize(
+    "kind", ["soup taken out", "a little soup", "reads", "no ones", "a floor", "never low"]
+)
 def test_counts_with_few_ones_or_low_values_that_follow_depth_pass(real, kind):
     x, rng = real.X.toarray().astype(float), np.random.default_rng(0)
     match kind:
         case "soup taken out":
             x = np.maximum(x - 0.1 * np.outer(x.sum(1), x.sum(0)) / x.sum(), 0)
+        case "a little soup":
+            x = np.maximum(x - 0.03 * np.outer(x.sum(1), x.sum(0)) / x.sum(), 0).round(2)
+        case "a floor":
+            x = np.ceil(rng.gamma(0.7 * x, 30))
+            x *= x >= 5
         case "reads":
             x = np.ceil(rng.gamma(0.7 * x, rng.lognormal(3.5, 0.7, (700, 1))))
         case "no ones":
@@ -274,7 +281,9 @@ def test_assigning_adata_takes_its_counts_or_changes_nothing(adata, train):
 
 def test_studies_normalised_in_different_ways_and_square_roots_are_refused(real):
     studies = [normalise(real[:350].copy(), "depth 1e4"), normalise(real[350:].copy(), "depth log")]
-    for bad in (anndata.concat(studies), sc.pp.sqrt(real, copy=True)):
+    x = real.X.toarray()
+    transformed = map(anndata.AnnData, (np.log2(1 + x).round(2), np.arcsinh(x / 5)))
+    for bad in (anndata.concat(studies), sc.pp.sqrt(real, copy=True), *transformed):
         with pytest.raises(ValueError, match="not counts"):
             SCVI(bad)
 

@@ -12,7 +12,7 @@ from numpyro.infer.util import log_density
 from scipy import stats
 
 from jaxscvi import SCVI, Files, core
-from jaxscvi.data.panels import PANEL_KEY, Panels
+from jaxscvi.data.panels import Panels
 from jaxscvi.read import inputs
 
 QUIET = {"enable_progress_bar": False}
@@ -134,5 +134,6 @@ def test_the_command_and_files_join_alike_and_the_result_keeps_the_record(
     )
     table = model.differential_expression(result[::-1, ::-1], "half", "a")
     assert list(table.index[table[CALLED]]) == ["gene1"]
-    with pytest.raises(ValueError, match=f"{PANEL_KEY}.*is gone"):
-        SCVI(anndata.concat([result[:100], result[100:]]))
+    for pieces, merge in (([result[:100], result[100:]], None), ([result[300:], adata], "first")):
+        with pytest.raises(ValueError, match="the other half of that record, is gone"):
+            SCVI(anndata.concat(pieces, merge=merge, index_unique="-"))

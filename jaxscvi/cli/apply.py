@@ -104,21 +104,21 @@ def _apply(arguments: argparse.Namespace, results: folder.Results) -> _Applied:
     inputs, rows = steps.read_inputs(
         arguments, layer, arguments.batch_key or schema.fields.batch_key
     )
-    for key in filter(None, map(vars(arguments).get, ("groupby", "sample_key"))):
-        column(inputs.adata.obs, key)
 
     names = _gene_names(inputs.adata.var, schema.genes)
     wanted = names.isin(schema.genes)
-    # Where none match, keep a few, for the error to show how they are named.
+    # The first few come along, so that if none match, the error can show how they are named.
     cells = inputs.for_model(np.flatnonzero(wanted | (np.arange(len(names)) < 3)), rows, names)
-    key, origin, given = schema.fields.batch_key or QUERY_KEY, inputs.origin[rows], cells.obs.copy()
+    key, origin = schema.fields.batch_key or QUERY_KEY, inputs.origin[rows]
     if arguments.batch_key is not None:
         cells.obs[key] = read_labels(cells.obs, arguments.batch_key)
     elif key not in cells.obs and key != QUERY_KEY:
         cells.obs[key] = origin
     extended, data = mapping.extend(reference, cells, origin, all_new=arguments.as_query)
+    for asked in filter(None, map(vars(arguments).get, ("groupby", "sample_key"))):
+        # As the user wrote it, even if it is the column of batches and those got new names.
+        cells.obs[asked] = column(inputs.adata.obs, asked).array[rows]
     _record_batches(inputs, rows, extended.schema, data)
-    cells.obs = given if key in given else cells.obs  # Groups keep the names that the user knows.
 
     new = mapping.query_rows(extended.vae.config, data)
     if not len(new):
@@ -127,7 +127,7 @@ def _apply(arguments: argparse.Namespace, results: folder.Results) -> _Applied:
     logger.info("Adapting the model to the %d cells of new batches.", len(new))
     model = kind.from_contents(extended, cells, data)
     steps.train(model)
-    model.save(results.path / folder.MODEL)
+    steps.write_model(model, results.path / folder.MODEL)
     return _Applied(inputs, rows, model)
 
 

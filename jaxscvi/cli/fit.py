@@ -17,11 +17,12 @@ from scipy import sparse
 from jaxscvi import analysis, datasets
 from jaxscvi.cli import folder, steps
 from jaxscvi.cli.arguments import parser
+from jaxscvi.data.checks import genes_to_model
 from jaxscvi.data.columns import column, read_labels
 from jaxscvi.data.fields import Fields
 from jaxscvi.data.files import Source
+from jaxscvi.data.joining import with_numbered_batches_apart
 from jaxscvi.data.labels import learn_labels
-from jaxscvi.data.schema import genes_to_model
 from jaxscvi.messages import require_whole, some
 from jaxscvi.model import SCANVI, SCVI
 from jaxscvi.read.inputs import Inputs
@@ -77,7 +78,7 @@ def _run(
     genes = _genes(inputs, rows, batch_key, arguments.n_genes, arguments.seed)
     model = _trained(inputs.for_model(genes, rows), batch_key, arguments)
     try:
-        model.save(draft / folder.MODEL)
+        steps.write_model(model, draft / folder.MODEL)
         markers = _write_results(inputs, rows, model, arguments, draft)
     except Exception as error:
         error.add_note(f"{arguments.output} is as it was.")
@@ -98,6 +99,9 @@ def _rescue(model: SCVI, error: Exception) -> None:
 
 def _batch_key(inputs: Inputs, asked: str | None) -> str | None:
     obs = inputs.adata.obs
+    labels, namesakes = with_numbered_batches_apart(obs, asked, inputs.origin)
+    if namesakes:
+        steps.add_column(obs, str(asked), labels)
     if len(inputs.origin.categories) > 1:
         name = "input" if "batch" in obs or asked not in (None, "batch") else "batch"
         kept = steps.add_column(obs, name, inputs.origin)

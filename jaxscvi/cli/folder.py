@@ -12,13 +12,14 @@ import h5py
 from jaxscvi import drafts, store
 from jaxscvi.messages import some
 
-MODEL, RESULT, DE = "model", "result.h5ad", "de.csv"
-# How each text file that a command writes begins. A user's file of the same name does not.
-_OPENINGS = {
-    "markers.csv": rb"gene,(proba_de,proba_not_de|group1,group2),",
-    DE: rb"gene,proba_de,proba_not_de,",
+MODEL, RESULT, REPORT, DE = "model", "result.h5ad", "report.html", "de.csv"
+# How each text file that a command writes is told from a user's of the same name. A table that
+# was saved from Python has the same header, but more digits.
+_SIGNS = {
+    "markers.csv": rb"gene,(proba_de,proba_not_de|group1,group2),(?!.*\.\d{11})",
+    DE: rb"gene,proba_de,proba_not_de,(?!.*\.\d{11})",
     "labels.csv": rb"cell,predicted,probability,novelty,unlike_reference\r?\n",
-    "report.html": rb"<!doctype html>.*<title>jaxscvi report</title>",
+    REPORT: rb"<!doctype html>.{,500}<title>jaxscvi report</title>.*<dt>command</dt>",
 }
 
 
@@ -44,13 +45,20 @@ class Results:
                 )
             if name not in earlier and _is_taken(folder / name):
                 raise FileExistsError(
-                    f"{folder / name} is not a result of jaxscvi, so it is not replaced. Move it, "
-                    "or change -o."
+                    f"{folder / name} is not the result of a command, so it is not replaced. "
+                    "Move it, or change -o."
                 )
         self._replaced = [name for name in earlier if not self._input_in(name)]
         if self._names == [DE] and len(self._replaced) < len(earlier):
             # A test of the folder's own model or cells belongs with the run that made them.
             self._replaced = [name for name in self._replaced if name == DE]
+        elif (RESULT in self._replaced and RESULT not in self._names) or (
+            {MODEL, REPORT} <= set(self._replaced) and REPORT not in self._names
+        ):
+            raise FileExistsError(
+                f"{folder} holds {some(self._replaced)} of a larger run, which this command does "
+                "not replace. Change -o."
+            )
         if self._replaced and not self._overwrite:
             raise FileExistsError(
                 f"{folder} already holds {some(self._replaced)}. Change -o, or add --overwrite."
@@ -91,23 +99,27 @@ def claim(arguments: argparse.Namespace, names: Sequence[str]) -> Iterator[Resul
 
 def _earlier_results(folder: Path) -> list[str]:
     """The names in `folder` that a command wrote, told by their contents."""
-    names = [name for name in (MODEL, RESULT, *_OPENINGS) if not (folder / name).is_symlink()]
-    return [name for name in names if _is_result(folder / name)]
+    names = [name for name in (MODEL, RESULT, *_SIGNS) if not (folder / name).is_symlink()]
+    names = [name for name in names if _is_result(folder / name)]
+    return [] if names == [MODEL] else names  # No command writes a model alone.
 
 
 def _is_result(path: Path) -> bool:
     try:
-        if path.name == MODEL:
-            return (path / store.MANIFEST).is_file()
+        if path.name == MODEL:  # Formats 1 and 2 do not say.
+            return b'"by_command": false' not in (path / store.MANIFEST).read_bytes()
         if path.name == RESULT:
             with h5py.File(path, locking=False) as file:  # A notebook may have it open.
                 return "uns/jaxscvi" in file
         with path.open("rb") as file:
-            return bool(re.match(_OPENINGS[path.name], file.read(1000)))
+            top = file.read(2**25 if path.name == REPORT else 2000)
+        return bool(re.match(_SIGNS[path.name], top, re.DOTALL))
     except OSError:
         return False
 
 
 def _is_taken(path: Path) -> bool:
-    """A model's files can join the user's own in a folder, but nothing else can."""
-    return path.is_symlink() or (path.exists() and not (path.name == MODEL and path.is_dir()))
+    """A model's files can join other files of the user's in their folder."""
+    if path.name == MODEL and path.is_dir() and not path.is_symlink():
+        path /= store.MANIFEST
+    return path.is_symlink() or path.exists()

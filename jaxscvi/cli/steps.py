@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from jaxscvi import droplets
+from jaxscvi import droplets, saved
 from jaxscvi.data.columns import read_labels
 from jaxscvi.data.features import is_gene
 from jaxscvi.read import cell_table, inputs
@@ -109,6 +109,11 @@ def train(model: Any, **options: Any) -> None:
     model.train(**options)
     if model.was_interrupted:
         raise KeyboardInterrupt
+
+
+def write_model(model: Any, path: Path) -> None:
+    """Save `model` as a command's result, which a later run may replace."""
+    saved.save(path, model.contents, overwrite=False, by_command=True)
 
 
 def write_table(table: pd.DataFrame, path: Path, index_label: str) -> None:

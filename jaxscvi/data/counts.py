@@ -78,17 +78,20 @@ def counts_are_in_raw(adata: AnnData, whatever_its_source: bool = False) -> bool
     from_cellxgene = "schema_version" in adata.uns
     if adata.raw is None or not (from_cellxgene or whatever_its_source):
         return False
-    rivals = [adata.X, *([] if from_cellxgene else adata.layers.values())]
-    return not any(map(_starts_with_counts, rivals)) and _starts_with_counts(adata.raw.X)
+    if from_cellxgene:  # Even a normalisation that leaves no other trace leaves fractions.
+        has_rival = _starts_with_counts(adata.X, whole=True)
+    else:
+        has_rival = any(map(_starts_with_counts, [adata.X, *adata.layers.values()]))
+    return not has_rival and _starts_with_counts(adata.raw.X)
 
 
-def _starts_with_counts(matrix: Any) -> bool:
+def _starts_with_counts(matrix: Any, whole: bool = False) -> bool:
     if matrix is None:
         return False
     top = to_csr(matrix[:SAMPLED_CELLS])
-    return bool(
-        top.nnz and np.isfinite(top.data).all() and top.data.min() > 0 and not _describe(top)
-    )
+    if not (top.nnz and np.isfinite(top.data).all() and top.data.min() > 0):
+        return False
+    return not ((whole and (top.data % 1).any()) or _describe(top))
 
 
 def columns_by_name(present: pd.Index, wanted: pd.Index) -> np.ndarray | None:

@@ -58,11 +58,8 @@ class Dataset:
         """Each cell's total in the genes that all the cells measured, of shape (cells,)."""
         if self.panels.measured.all():
             return self.totals
-        return self.totals_in(self.panels.shared, np.arange(len(self)))
-
-    def totals_in(self, genes: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """The total of each of `rows` in the mask `genes`."""
-        return np.concatenate([counts @ genes.astype(float) for _, counts in self.blocks(rows)])
+        shared, everyone = self.panels.shared.astype(float), np.arange(len(self))
+        return np.concatenate([counts @ shared for _, counts in self.blocks(everyone)])
 
     @property
     def dense_bytes(self) -> int:

@@ -7,6 +7,7 @@ import pandas as pd
 
 _KIND_COLUMNS = ("feature_types", "feature_type", "modality")
 # Cell Ranger's kinds of feature, and the short forms of muon, Seurat and Open Problems.
+_RNA = {"gene expression", "gex", "rna"}
 _OTHER_ASSAYS = {
     "antibody capture", "antigen capture", "crispr guide capture", "multiplexing capture", "custom",
     "peaks", "protein expression", "adt", "antibody", "atac", "hto", "prot", "protein",
@@ -14,7 +15,8 @@ _OTHER_ASSAYS = {
 _NOT_A_GENE = re.compile(
     r"^X?__\w+$|^(no_feature|ambiguous|too_low_aQual|not_aligned|alignment_not_unique)$"  # HTSeq
     r"|^N_(unmapped|multimapping|noFeature|ambiguous)$|^Unassigned_\w+$"  # STAR, featureCounts
-    r"|^(UMAP|TSNE|PC_)\d+$"  # Coordinates
+    r"|^(?i:(umap|t.?sne)[-_. ]?|PC_)\d+$|^(?i:(centroid|center).?[xyz])$"  # Coordinates
+    r"|^(?i:n.?genes?|size.?factors?|(cell|animal).?(id|index)|fov)$"
     r"|(?i:total_?seq)|^(ADT|HTO|CITE)[-_]"  # Antibodies
     r"|^chr\w+[:-]\d+-\d+$"  # Peaks
 )
@@ -44,8 +46,11 @@ def assay_of(var: pd.DataFrame) -> pd.Series:
     assays = pd.Series(None, var.index, object)
     for name, kinds in var.items():
         if str(name).lower() in _KIND_COLUMNS:
-            kinds = kinds.astype(str).str.strip()
-            assays = assays.mask(kinds.str.lower().isin(_OTHER_ASSAYS).to_numpy(), kinds.to_numpy())
+            text = kinds.astype(str).str.strip()
+            is_rna, other = text.str.lower().isin(_RNA), text.str.lower().isin(_OTHER_ASSAYS)
+            if is_rna.any():  # Then any other kind is not RNA, such as Xenium's control probes.
+                other = ~is_rna & kinds.notna() & (text != "")
+            assays = assays.mask(other.to_numpy(), text.to_numpy())
     return assays
 
 
@@ -63,7 +68,7 @@ def words(name: str) -> list[str]:
 
 
 def _is_cell_fact(name: str) -> bool:
-    if re.fullmatch(r"[A-Z][A-Za-z]{2}\d+[A-Za-z]?|[a-z]{3}-\d+", name):  # SUM1, or age-1 of worms.
+    if re.fullmatch(r"[A-Za-z]{3}-?\d+[A-Za-z]?", name):  # The genes SUM1, res1 and age-1.
         return False
     telling = {word for word in words(name) if len(word) > 1 and word not in _FILLERS}
     return bool(telling) and telling <= _CELL_FACTS

@@ -44,8 +44,8 @@ class Files:
     cells
         Those to use: positions, names or a mask over all the files' cells. By default all.
     genes
-        The names of those to use. By default all that any file has. A gene that a file lacks
-        counts as not measured in its cells.
+        The names of those to use, which every file must have. By default all that any file has,
+        and a gene that a file lacks then counts as not measured in its cells.
 
     Attributes
     ----------
@@ -105,6 +105,12 @@ class Files:
     def obs_names(self) -> pd.Index:
         """The cells' names."""
         return self.obs.index
+
+    @property
+    def origin(self) -> pd.Categorical:
+        """The name of each cell's file."""
+        names = pd.Categorical(short_names([part.path for part in self.parts]))
+        return names.repeat([part.n_cells for part in self.parts])[self.positions]
 
     @property
     def n_obs(self) -> int:

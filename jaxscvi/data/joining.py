@@ -4,12 +4,13 @@ import logging
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from anndata.utils import make_index_unique
 
+from jaxscvi.data.columns import read_labels
 from jaxscvi.data.panels import Panels
 from jaxscvi.messages import some
 
@@ -77,6 +78,36 @@ def _all_genes(
     var = pd.concat(table.set_axis(genes) for table, genes in zip(tables, each, strict=True))
     var = var[~var.index.duplicated()].rename_axis(None)
     return var, [genes.get_indexer(var.index) for genes in each]
+
+
+def with_numbered_batches_apart(
+    obs: pd.DataFrame, key: str | None, origin: pd.Categorical, known: Sequence[str] = ()
+) -> tuple[Any, dict[str, str]]:
+    """Batch labels in which a number that several inputs use gets each input's name as a suffix.
+
+    Every study has a batch 0 or 1, so those numbers are no identity, as a donor's name is.
+
+    Returns
+    -------
+    The labels, or None if they need no change; and for each new label, its number. Numbers that
+    are `known` to a model stay, as its counts decide about those.
+    """
+    if key is None or key not in obs or "batch" not in str(key).lower():
+        return None, {}
+    labels = read_labels(obs, key, allow_missing=True)
+    cells = pd.DataFrame({"label": labels, "input": origin})
+    pairs = cells.dropna().drop_duplicates().astype(str)
+    is_number = pairs.label.str.fullmatch(r"\d{1,3}") & ~pairs.label.isin(known)
+    shared = pairs[is_number & pairs.label.duplicated(keep=False)]
+    if shared.empty:
+        return None, {}
+    message = "Several inputs have a %r called %s. Each is taken as a batch of its own."
+    logger.warning(message, key, some(shared.label.unique()))
+    suffixed = cells.label.astype(str) + "-" + cells.input.astype(str)
+    renamed = suffixed.where(cells.label.isin(shared.label), cells.label.astype(object))
+    return pd.Categorical(renamed), dict(
+        zip(shared.label + "-" + shared.input, shared.label, strict=True)
+    )
 
 
 def short_names(paths: Sequence[Path]) -> list[str]:

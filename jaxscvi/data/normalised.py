@@ -25,6 +25,9 @@ def describe_normalisation(sample: csr_array) -> str | None:
     if not fractions.any():
         return "normalised for depth and rounded" if _rounded(sample, cells) else None
     mostly_fractions = fractions.mean() > 0.9
+    # Taking ambient RNA out moves a count of 1 down a little, and never up.
+    near_one = np.histogram(values, [0.75, 1.001, 1.3])[0]
+    ends_at_one = near_one[0] > max(3 * near_one[1], len(values) / 50)
     units = _units(cells)
     if _equal_totals(cells) or len(set(units)) > max(2, len(units) / 10):
         return "normalised for depth"
@@ -34,7 +37,8 @@ def describe_normalisation(sample: csr_array) -> str | None:
         for undo in _UNDO_LOG:
             undone = [undo(cell) for cell in cells]
             linear = csr_array((undo(values), sample.indices, sample.indptr), sample.shape)
-            if _equal_totals(undone) or _units(undone) or _cells_have_own_factors(linear):
+            has_factors = not ends_at_one and _cells_have_own_factors(linear)
+            if _equal_totals(undone) or _units(undone) or has_factors:
                 return "log-normalised"
         if mostly_fractions and _deeper_cells_are_lower(cells):
             return "log-normalised"
@@ -42,6 +46,10 @@ def describe_normalisation(sample: csr_array) -> str | None:
         return "like square roots"
     if _equal_gene_spreads(sample):
         return "scaled"
+    if _steps_shrink(values):
+        return "like logarithms"
+    if ends_at_one:
+        return None
     if _cells_have_own_factors(sample) or (
         mostly_fractions and (_low_values_fall(cells) or _gap_above_zero(sample))
     ):
@@ -57,9 +65,18 @@ def _rounded(sample: csr_array, cells: list[np.ndarray]) -> bool:
     if np.ptp(totals) > 0 and np.abs(totals / 1e6 - 1).max() < 0.02:
         return True
     lowest = np.array([cell.min() for cell in cells])
-    if max(np.mean(lowest == 1), np.mean(lowest == 2)) > 0.5:
+    if np.median(lowest) <= lowest.min() + (lowest.min() > 1):  # 1, or a floor common to all.
         return False
     return _own_value_of_one(cells) or _low_values_fall(cells) or _gap_above_zero(sample)
+
+
+def _steps_shrink(values: np.ndarray) -> bool:
+    """One function of each count, such as log2(1 + x) or arcsinh, leaves ever smaller steps."""
+    levels = np.unique(values)
+    steps = np.diff(levels[:8], prepend=0)
+    if len(steps) < 6 or len(levels) > len(values) / 3:
+        return False
+    return bool((np.diff(steps) < 0.02 * steps[0]).all() and steps[-1] < 0.75 * steps[0])
 
 
 def _gap_above_zero(sample: csr_array) -> bool:

@@ -11,7 +11,6 @@ import numpy as np
 import pandas as pd
 
 from jaxscvi.data.columns import read_labels
-from jaxscvi.messages import some
 
 PANEL_KEY, PREFIX, COMPLETE = "jaxscvi_panel", "jaxscvi_measured_in_", "all genes"
 
@@ -31,16 +30,13 @@ class Panels(NamedTuple):
     def recorded_in(cls, obs: pd.DataFrame, var: pd.DataFrame) -> Self:
         """The panels in use in these tables. Cells with no record measured every gene."""
         if PANEL_KEY not in obs:
+            if stray := [name for name in record_columns(var) if not var[name].all()]:
+                raise _half_lost(f"adata.var[{stray[0]!r}]", f"adata.obs[{PANEL_KEY!r}]")
             return cls.complete(len(obs), len(var))
         labels = read_labels(obs, PANEL_KEY, allow_missing=True)
         codes, names = pd.factorize(pd.Series(labels, dtype=object).fillna(COMPLETE))
         if lost := [name for name in names if name != COMPLETE and PREFIX + name not in var]:
-            raise ValueError(
-                f"adata.obs[{PANEL_KEY!r}] says that the cells of {some(lost)} did not measure "
-                f"every gene, but adata.var[{PREFIX + lost[0]!r}], which says which, is gone. Keep "
-                "it, as anndata.concat(..., merge='first') does. If these cells did measure all "
-                "the genes that are left, drop the column of obs."
-            )
+            raise _half_lost(f"adata.obs[{PANEL_KEY!r}]", f"adata.var[{PREFIX + lost[0]!r}]")
         masks = [
             np.ones(len(var), bool)
             if name == COMPLETE
@@ -81,6 +77,14 @@ class Panels(NamedTuple):
             return_inverse=True,
         )
         return Panels(merged.ravel().astype(np.int32)[codes], masks)
+
+
+def _half_lost(kept: str, lost: str) -> ValueError:
+    return ValueError(
+        f"{kept} says that some cells did not measure every gene, but {lost}, the other half of "
+        "that record, is gone. Keep both, as anndata.concat(..., join='outer', merge='first') "
+        f"does. If all these cells did measure all these genes, drop {kept}."
+    )
 
 
 def record_columns(var: pd.DataFrame) -> list[str]:

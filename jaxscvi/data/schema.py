@@ -1,6 +1,6 @@
 """What a model knows of its data: the genes, every label, and how to encode more."""
 
-import logging
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -11,10 +11,10 @@ from anndata import AnnData
 from scipy.sparse import csr_array
 
 from jaxscvi.core import Cells
+from jaxscvi.data import checks
 from jaxscvi.data.columns import column, label_of, read_labels, read_numbers, refuse_cells
 from jaxscvi.data.counts import pick_columns, read_counts
 from jaxscvi.data.dataset import Dataset
-from jaxscvi.data.features import is_gene
 from jaxscvi.data.fields import Fields, as_list
 from jaxscvi.data.files import Files, Source
 from jaxscvi.data.panels import Panels
@@ -25,8 +25,6 @@ from jaxscvi.messages import require_choice, some
 MAX_LEVELS = 10_000
 # The column that tells queries from a reference that had no batch column.
 QUERY_KEY, REFERENCE = "jaxscvi_batch", "reference"
-_LEAST_EMPTY_BATCH = 10
-logger = logging.getLogger("jaxscvi")
 
 
 @dataclass
@@ -43,10 +41,12 @@ class Schema:
         scANVI's cell types, in the order of their codes.
     unmeasured_genes
         For each batch of a query that lacked some of the genes, those genes.
+    optional_genes
+        For each earlier batch that came again in a query, the genes that it then lacked.
     padded_batches
-        Those of these batches whose weights were fitted to zeros in their place, as in format 2.
+        The batches whose weights were fitted to zeros for their unmeasured genes, as in format 2.
     namesakes
-        For each batch that came under the name of an earlier one, that name.
+        For each batch that came under the same name as another, that name.
     long_trained
         Whether the networks trained for so long that a poor fit can be laid on the cells.
     """
@@ -57,6 +57,7 @@ class Schema:
     moments: dict[str, list[float]]
     labels: list[str] = field(default_factory=list)
     unmeasured_genes: dict[str, list[str]] = field(default_factory=dict)
+    optional_genes: dict[str, list[str]] = field(default_factory=dict)
     padded_batches: list[str] = field(default_factory=list)
     namesakes: dict[str, str] = field(default_factory=dict)
     long_trained: bool = False
@@ -192,14 +193,15 @@ class Schema:
             continuous=np.stack(continuous, 1).astype(np.float32) if continuous else None,
             size_factor=size_factor,
         )
-        lacked = [{gene for code in codes for gene in self._lacks(code)} for codes in candidates]
-        optional = self.genes if may_lack else list(set.intersection(*lacked))
+        optional = (
+            self.genes if may_lack else list(set.intersection(*map(self._optional, candidates)))
+        )
         columns = match_genes(pd.Index(self.genes), adata.var_names, optional)
         panels = Panels.recorded_in(obs, adata.var).on_genes(columns)
-        self._require_most_genes(panels, adata.var_names)
+        checks.require_most_genes(panels, pd.Index(self.genes), adata.var_names)
         counts = self._counts(adata, columns, shared)
         data = Dataset(counts, covariates, adata.obs_names.copy(), panels)
-        self._require_counts(data, obs)
+        checks.require_counts(data, obs, self.batches)
         if fields.size_factor_key is not None and size_factor is not None:
             bad = (size_factor < 0) | ((size_factor == 0) & (data.totals > 0))
             refuse_cells(obs, fields.size_factor_key, bad, "not positive")
@@ -214,12 +216,14 @@ class Schema:
         if key is None or (key == QUERY_KEY and key not in obs):
             return np.zeros(len(obs), np.int8), [every_batch]
         labels = read_labels(obs, key, allow_missing=key == QUERY_KEY)
-        codes = self._level_codes(labels, key)
-        candidates = {name: [code] for name, code in zip(labels.categories, codes, strict=True)}
+        meanings = defaultdict(list, {name: [code] for code, name in enumerate(self.batches)})
         for batch, name in self.namesakes.items():
-            candidates.get(name, []).append(self.batches.index(batch))
-        # A blank has the code -1, which picks the last entry.
-        return labels.codes, [*candidates.values(), *[every_batch][: int(labels.isna().any())]]
+            meanings[name].append(self.batches.index(batch))
+        self._require_known(labels.categories.difference(list(meanings)), key)
+        candidates = [meanings[name] for name in labels.categories]
+        if not labels.isna().any():
+            return labels.codes, candidates
+        return np.where(labels.isna(), len(candidates), labels.codes), [*candidates, every_batch]
 
     def in_batches(self, data: Dataset, batch: np.ndarray) -> Dataset:
         """`data` from `encode`, in these batches and without the genes that those lack."""
@@ -233,40 +237,17 @@ class Schema:
     def measured_by(self, batches: Iterable[int]) -> np.ndarray:
         """The mask of the genes that each of these batches has: shape (batches, genes)."""
         genes = pd.Index(self.genes)
-        return ~np.array([genes.isin(self._lacks(code)) for code in batches])
+        lacked = (self.unmeasured_genes.get(self.batches[code], []) for code in batches)
+        return ~np.array(list(map(genes.isin, lacked)))
 
-    def _lacks(self, code: int) -> list[str]:
-        return self.unmeasured_genes.get(self.batches[code], [])
-
-    def _require_most_genes(self, panels: Panels, present: pd.Index) -> None:
-        absent = pd.Index(self.genes)[~panels.measured[panels.measured.sum(axis=1).argmin()]]
-        if len(absent) > len(self.genes) / 2:
-            raise ValueError(
-                f"An input lacks {len(absent):,} of the model's {len(self.genes):,} genes, such as "
-                f"{some(absent)}, and it needs at least half. The genes given are named like "
-                f"{some(present[:3])}. Are one symbols and the other Ensembl ids?"
-            )
-
-    def _require_counts(self, data: Dataset, obs: pd.DataFrame) -> None:
-        """Some cells may be empty, but not a whole batch, nor cells that once had counts."""
-        empty, batch = data.totals == 0, data.covariates.batch
-        for key in obs.columns[obs.columns.astype(str).str.endswith("observed_lib_size")]:
-            if (gone := empty & (pd.to_numeric(obs[key], errors="coerce") > 0).to_numpy()).any():
-                raise ValueError(
-                    f"The counts of {gone.sum():,} cell(s) are gone, though adata.obs[{key!r}] "
-                    "shows that they had some, as in scvi-tools' minified data. Use the embedding "
-                    "in its obsm, or get the file with the counts."
-                )
-        sizes = np.bincount(batch)
-        blank = (sizes >= _LEAST_EMPTY_BATCH) & (np.bincount(batch, empty) == sizes)
-        if blank.any() or (empty.all() and len(data) >= _LEAST_EMPTY_BATCH):
-            names = some(self.batches[code] for code in np.flatnonzero(blank))
-            whose = "the data have" if empty.all() else f"the batch(es) {names} have"
-            raise ValueError(
-                f"In the model's genes, {whose} no counts at all. If the counts were removed, as "
-                "in scvi-tools' minified data, get the file that has them. If they are in a "
-                "layer, pass that; and if these are no cells, drop them."
-            )
+    def _optional(self, batches: list[int]) -> set[str]:
+        """The genes that cells of any of these batches may come without."""
+        return {
+            gene
+            for code in batches
+            for by_batch in (self.unmeasured_genes, self.optional_genes)
+            for gene in by_batch.get(self.batches[code], [])
+        }
 
     def _counts(self, adata: Source, columns: np.ndarray, shared: bool) -> Any:
         layer, check_counts = self.fields.layer, self.fields.check_counts
@@ -277,27 +258,16 @@ class Schema:
 
     def _codes(self, obs: pd.DataFrame, key: str) -> np.ndarray:
         labels = read_labels(obs, key)
-        return self._level_codes(labels, key)[labels.codes]
+        self._require_known(labels.categories.difference(self.levels[key]), key)
+        return labels.set_categories(self.levels[key]).codes.astype(np.int32)
 
-    def _level_codes(self, labels: pd.Categorical, key: str) -> np.ndarray:
-        codes = pd.Index(self.levels[key]).get_indexer(labels.categories)
-        if (codes < 0).any():
+    def _require_known(self, unknown: pd.Index, key: str) -> None:
+        if len(unknown):
             raise ValueError(
-                f"adata.obs[{key!r}] holds {some(labels.categories[codes < 0])}, which the model "
-                f"has not seen; it knows {some(self.levels[key])}. To map new batches onto it, "
-                "use load_query_data(adata, model), then train()."
+                f"adata.obs[{key!r}] holds {some(unknown)}, which the model has not seen; it knows "
+                f"{some(self.levels[key])}. To map new batches onto it, use "
+                "load_query_data(adata, model), then train()."
             )
-        return codes.astype(np.int32)
-
-
-def genes_to_model(adata: Source) -> np.ndarray:
-    """The mask of what a new model can use: the genes that every cell measured."""
-    genes, shared = is_gene(adata.var), Panels.recorded_in(adata.obs, adata.var).shared
-    for left_out, reason in ((~genes, "are not genes"), (genes & ~shared, "some inputs lack")):
-        if left_out.any():
-            message = "The model leaves out %d feature(s) that %s: %s."
-            logger.warning(message, left_out.sum(), reason, some(adata.var_names[left_out]))
-    return genes & shared
 
 
 def _require_cells_and_genes(n_cells: int, n_genes: int) -> None:

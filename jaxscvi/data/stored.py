@@ -98,7 +98,10 @@ def read_annotations(path: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
 
 def read_genes(path: Path, of_raw: bool = False) -> pd.DataFrame:
     """The `var` of a file, or that of its `raw`."""
-    return _read_table(path, "raw/var" if of_raw else "var")
+    var = _read_table(path, "raw/var" if of_raw else "var")
+    if of_raw and "_index" in var:  # SeuratDisk leaves the names in a column.
+        var = var.set_axis(var["_index"].astype(str).to_numpy()).drop(columns="_index")
+    return var
 
 
 def _read_table(path: Path, key: str) -> pd.DataFrame:
@@ -138,9 +141,13 @@ def _counts_key(path: Path, layer: str | None, check_counts: bool) -> str:
         return f"layers/{layer}"
     with opened(path) as root:
         has_raw = "raw/X" in root
-    if has_raw and check_counts and counts_are_in_raw(first_cells(path), whatever_its_source=True):
-        return "raw/X"
-    return "X"
+    if not (has_raw and check_counts):
+        return "X"
+    has_genes = columns_by_name(read_genes(path, of_raw=True).index, read_genes(path).index)
+    in_raw = has_genes is not None and counts_are_in_raw(
+        first_cells(path), whatever_its_source=True
+    )
+    return "raw/X" if in_raw else "X"
 
 
 class StoredMatrix:

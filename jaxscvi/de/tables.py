@@ -177,7 +177,8 @@ def _evidence(
         return compare(units, sums, report=True), measured[0]
 
     # An untested gene has the evidence of one that neither group shows, so it informs no prior.
-    found = np.array([[0.0], [0.0], [1.0], [1.0], [1.0]]).repeat(measured.shape[1], axis=1)
+    unseen = core.Evidence(mean_a=0, mean_b=0, noise_a=1, noise_b=1, degrees_of_freedom=1)
+    found = np.outer(unseen, np.ones(measured.shape[1]))
     tested = np.zeros(measured.shape[1], bool)
     patterns, pattern_of_gene = np.unique(measured, axis=1, return_inverse=True)
     for i, panels in enumerate(patterns.T):

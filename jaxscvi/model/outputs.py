@@ -222,7 +222,7 @@ class Outputs(State):
         A row per gene, with "observed_" and "expected_" "mean", "variance" and "zeros" (the share
         of cells), and "gate_zeros", the part of the expected zeros that the gate forces.
         """
-        job = self._job(adata, indices, of_fit=True)
+        job = self._job(adata, indices, check_batches=False)
         return pd.DataFrame(gene_checks.compare(job), self.schema.genes)
 
     @suggesting_keywords
@@ -238,7 +238,7 @@ class Outputs(State):
         """
         from jaxscvi.analysis import smoothed  # Its libraries take a second to import.
 
-        job = self._job(adata, of_fit=True)
+        job = self._job(adata, check_batches=False)
         z, *surprises = job.collect(novelty.surprises, self._key)
         scores = np.asarray(novelty.novelty(self.vae, self.variables, self._key, *surprises))
         scores = np.where(job.data.totals > 0, smoothed(scores, z), novelty.NO_COUNTS)
@@ -257,7 +257,7 @@ class Outputs(State):
         """The evidence lower bound, as a mean per cell. Higher is better."""
         require_whole("n_mc_samples", n_mc_samples)
         return float(
-            self._job(adata, indices, of_fit=True)
+            self._job(adata, indices, check_batches=False)
             .collect(core.elbo, self._key, n_samples=n_mc_samples)
             .mean(dtype=float)
         )
@@ -268,7 +268,7 @@ class Outputs(State):
     ) -> float:
         """`log p(x)` by importance sampling, as a mean per cell. Higher is better."""
         require_whole("n_mc_samples", n_mc_samples)
-        found = self._job(adata, indices, of_fit=True).collect(
+        found = self._job(adata, indices, check_batches=False).collect(
             core.marginal_log_likelihood, self._key, n_samples=n_mc_samples
         )
         return float(found.mean(dtype=float))

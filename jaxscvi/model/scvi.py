@@ -1,6 +1,7 @@
 """`SCVI`: making a model from data."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import flax.linen as nn
@@ -10,10 +11,12 @@ from anndata import AnnData
 from jaxscvi import core, saved
 from jaxscvi.core.cells import check_shapes
 from jaxscvi.core.recipe import default_covariate_rank
+from jaxscvi.data.checks import genes_to_model
 from jaxscvi.data.counts import checksum
 from jaxscvi.data.fields import RECORDED, Fields
 from jaxscvi.data.files import Data, Files, Source, as_source
-from jaxscvi.data.schema import Schema, genes_to_model
+from jaxscvi.data.joining import with_numbered_batches_apart
+from jaxscvi.data.schema import Schema
 from jaxscvi.messages import suggesting_keywords
 from jaxscvi.model.outputs import Outputs
 
@@ -103,7 +106,14 @@ class SCVI(Outputs):
             continuous_covariate_keys=continuous_covariate_keys,
             check_counts=check_counts,
         )
-        schema = Schema.learn(adata, fields, genes_to_model(adata))
+        namesakes: dict[str, str] = {}
+        if isinstance(adata, Files):
+            labels, namesakes = with_numbered_batches_apart(
+                adata.obs, fields.batch_key, adata.origin
+            )
+            if namesakes:
+                adata.obs[fields.batch_key] = labels
+        schema = replace(Schema.learn(adata, fields, genes_to_model(adata)), namesakes=namesakes)
         config = core.Config(
             **schema.sizes,
             n_hidden=n_hidden,

@@ -34,6 +34,7 @@ class State:
         require_whole("seed", contents.seed, 0)
         self.schema, self.vae, self._variables, self._records, self.seed = contents
         self._attach(adata, encoded)
+        self._untrained_query_allowed = False
         # Where the next run starts, if that is not the model as it stands.
         self._start: core.Variables | None = None
         self._unfinished: tuple[Any, core.Variables | None, list[dict[str, float]]] | None = None
@@ -41,7 +42,7 @@ class State:
     def _attach(self, adata: Data | None, encoded: Dataset | None = None) -> None:
         source = None if adata is None else as_source(adata)
         # Whether the data are known to be from the batches that they name.
-        batches_checked = encoded is not None or not self.is_trained
+        batches_checked = encoded is not None or self._variables is None
         if source is not None and encoded is None:
             encoded = self._encode(source, shared=True)
         self._adata, self._data, self._batches_checked = source, encoded, batches_checked
@@ -78,8 +79,20 @@ class State:
 
     @property
     def is_trained(self) -> bool:
-        """Whether the model has parameters."""
-        return self._variables is not None
+        """Whether it gives outputs. Set it to True to use a query's weights before they train."""
+        return self._variables is not None and not self._awaits_query_training
+
+    @is_trained.setter
+    def is_trained(self, value: bool) -> None:
+        if not value or self._variables is None:
+            raise ValueError("is_trained can only be set to True, and for a mapped query.")
+        self._untrained_query_allowed = True
+
+    @property
+    def _awaits_query_training(self) -> bool:
+        config = self.vae.config
+        has_query = bool(config.earlier_levels) and config.levels != config.earlier_levels[-1]
+        return has_query and not (self._records or self._untrained_query_allowed)
 
     @property
     def was_interrupted(self) -> bool:
@@ -96,7 +109,7 @@ class State:
     @variables.setter
     def variables(self, variables: core.Variables) -> None:
         core.check_variables(self.vae, variables)
-        self._variables = variables
+        self._variables, self._untrained_query_allowed = variables, True
 
     @property
     def history(self) -> dict[str, pd.DataFrame]:
@@ -206,9 +219,12 @@ class State:
         adata: Data | None = None,
         indices: Any = None,
         trained: bool = True,
-        of_fit: bool = False,
+        check_batches: bool = True,
     ) -> Job:
-        """`of_fit` is for a measure of how well cells fit, which is right for any cells."""
+        """The model and the cells of a call.
+
+        A measure of fit is right for any cells, so it has no need to `check_batches`.
+        """
         variables = self.variables if trained else {}
         data = self._dataset(adata)
         rows = cell_positions(indices, data.names)
@@ -217,20 +233,23 @@ class State:
         job, unadapted = Job(self.vae, variables, data, rows), rows[:0]
         if trained and self.vae.config.earlier_levels and not self._records:
             unadapted = mapping.query_rows(self.vae.config, data)
-        if len(unadapted):
-            logger.warning("The query's weights are not trained yet. Call train() to adapt them.")
-        if trained and not of_fit and not (data is self._data and self._batches_checked):
+        if self._awaits_query_training and np.isin(rows, unadapted).any():
+            raise RuntimeError(
+                "The query's weights are not trained yet, so its batch effect would pass for "
+                "biology. Call train() first; or, to go without, set model.is_trained = True."
+            )
+        if trained and check_batches and not (data is self._data and self._batches_checked):
             self._require_named_batches(job, unadapted)
         return job
 
     def _require_named_batches(self, job: Job, excused: np.ndarray) -> None:
         """Raise if counts show that cells are not from the batch that they would be taken as."""
         data, own = job.data, self._data
-        rows = np.setdiff1d(job.rows, excused)
+        rows = np.setdiff1d(np.arange(len(data)) if data is own else job.rows, excused)
         if own is not None and self._batches_checked:
             rows = rows[~np.isin(data.facts.checksum[rows], own.facts.checksum)]
         identity.require_named_batches(job._replace(rows=rows), self.schema)
-        self._batches_checked |= data is own and len(rows) == len(data)
+        self._batches_checked |= data is own
 
     def _encode(self, source: Source, shared: bool = False) -> Dataset:
         return self._in_batches(self.schema.encode(source, shared), source)

@@ -9,12 +9,11 @@ import pandas as pd
 
 from jaxscvi.messages import some
 from jaxscvi.read import delimited
-from jaxscvi.read.names import form_of
+from jaxscvi.read.names import NAMES_CELLS, form_of
 
 logger = logging.getLogger("jaxscvi")
 # What R, readr and pandas call a column of row numbers, once it has been saved and read again.
 _UNNAMED = re.compile(r"|X(\.\d+)?|V1|\.\.\.\d+|Unnamed: [\d.]+|index|level_0|row(\.?names?)?")
-_NAMES_CELLS = re.compile(r"(cells?|obs|barcodes?)?[-_. ]?(id|names?|barcodes?)?", re.IGNORECASE)
 
 
 def read(path: Path, barcodes: pd.Index, is_cell: np.ndarray) -> pd.DataFrame:
@@ -57,12 +56,22 @@ def _key(path: Path, table: pd.DataFrame, names: pd.Index, cells: pd.Index) -> i
         return int(matches.argmax())
 
     rivals = list(np.flatnonzero(matches >= len(cells) / 2))
-    named = [i for i in table if names[i] and _NAMES_CELLS.fullmatch(names[i])]
+    named = [i for i in table if names[i] and NAMES_CELLS.fullmatch(names[i])]
     if set(named) & set(rivals):
         rivals = [i for i in rivals if i in named]
     elif _UNNAMED.fullmatch(names[rivals[0]]):
-        rivals += [i for i in named if table[i].is_unique]  # Those may be the true names.
-    key, others = rivals[0], [i for i in rivals[1:] if not table[i].equals(table[rivals[0]])]
+        # The true names may be in another form, such as barcodes, 83.0 or Cell_83.
+        numbers = table.apply(lambda values: values.str.extract(r"(\d+)")[0].str.lstrip("0"))
+        rivals += [
+            i
+            for i in table
+            if table[i].is_unique and (i in named or cells.isin(numbers[i]).mean() > 0.9)
+        ]
+    key = rivals[0]
+    same = table.apply(
+        lambda values: values.str.extract(r"^\D*(\d+)(?:\.0)?$")[0].equals(table[key])
+    )
+    others = [i for i in dict.fromkeys(rivals) if i != key and not same[i]]
     if others:
         labels = [names[i] or f"column {i + 1}" for i in (key, *others)]
         raise ValueError(

@@ -10,7 +10,7 @@ from anndata import AnnData
 from jaxscvi.messages import some
 from jaxscvi.read import delimited, margins
 from jaxscvi.read.fields import Fields, is_number
-from jaxscvi.read.names import are_row_numbers, where_genes_are
+from jaxscvi.read.names import NAMES_CELLS, NAMES_GENES, are_row_numbers, where_genes_are
 
 logger = logging.getLogger("jaxscvi")
 
@@ -31,8 +31,10 @@ def read(path: Path, genes_in: str | None) -> AnnData:
 
     genes_in = genes_in or where_genes_are(path, rows[~text_rows], columns[~text_columns])
     row_kind, column_kind = ("genes", "cells") if genes_in == "rows" else ("cells", "genes")
-    other_rows = margins.annotations(rows, text_rows, row_kind)
-    other_columns = margins.annotations(columns, text_columns, column_kind)
+    other_rows = margins.annotations(rows, text_rows, row_kind, fields.numbers[:, ~text_columns])
+    other_columns = margins.annotations(
+        columns, text_columns, column_kind, fields.numbers[~other_rows].T.tocsr()
+    )
     counts = fields.counts(~other_rows, ~other_columns)
 
     row_numbers, column_numbers = np.flatnonzero(~other_rows), np.flatnonzero(~other_columns)
@@ -65,7 +67,12 @@ def _names_column(
     def tells_apart(column: int) -> bool:
         return len(set(fields.text(rows, [column])[:, 0])) > 0.9 * len(rows)
 
-    able = [int(i) for i in np.flatnonzero(text_columns) if i and tells_apart(i)]
+    ids = [
+        i
+        for i, name in enumerate(fields.header[:3])
+        if NAMES_CELLS.fullmatch(name) or NAMES_GENES.fullmatch(name)
+    ]
+    able = [int(i) for i in (*np.flatnonzero(text_columns), *ids) if i and tells_apart(i)]
     other = next((i for i in able if "" not in fields.text(rows, [i])), None)
     if other is None:
         return 0, [0]

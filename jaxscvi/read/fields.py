@@ -19,7 +19,7 @@ _THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d{3}")
 
 
 class Fields:
-    """Every field under the `header` of the table at `path`."""
+    """Every field under the `header` of the table at `path`. `numbers` has 0 for any text."""
 
     def __init__(self, path: Path) -> None:
         header, rows = delimited.read(path, lambda fields: any(map(is_number, fields[1:])))
@@ -46,7 +46,7 @@ class Fields:
             if n_words > _MOST_ANNOTATIONS * (len(values) + width):
                 raise self._not_a_number(len(values) - 1, max(self._words[-1]))
         starts = np.cumsum([0, *map(len, values)])
-        self._numbers = sparse.csr_matrix(
+        self.numbers = sparse.csr_matrix(
             (np.concatenate(values), np.concatenate(indices), starts), (len(values), width)
         )
 
@@ -83,7 +83,7 @@ class Fields:
         ]
         (rows, columns), (n_rows, n_columns) = (
             np.reshape(places, (-1, 2)).astype(int).T,
-            self._numbers.shape,
+            self.numbers.shape,
         )
         text_columns = np.bincount(columns, minlength=n_columns) > n_rows / 2
         is_rest = ~text_columns & (np.arange(n_columns) > 0)
@@ -93,7 +93,7 @@ class Fields:
     def text(self, rows: np.ndarray, columns: Any) -> np.ndarray:
         """These fields as text, of shape (rows, columns)."""
         edge = {column: i for i, column in enumerate(self._edges)}
-        numbers = self._numbers[rows][:, columns].toarray()
+        numbers = self.numbers[rows][:, columns].toarray()
         found = np.empty(numbers.shape, object)
         for i, row in enumerate(rows):
             found[i] = [
@@ -110,7 +110,7 @@ class Fields:
             for column in self._words[row]:
                 if columns[column]:
                     raise self._not_a_number(int(row), column)
-        counts = self._numbers[rows][:, columns]
+        counts = self.numbers[rows][:, columns]
         self._refuse_thousands(rows, columns)
         exact = np.array_equal(counts.data.astype(np.float32), counts.data, equal_nan=True)
         return counts.astype(np.float32) if exact else counts

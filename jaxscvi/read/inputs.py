@@ -166,7 +166,7 @@ def _read_one(
     try:
         if matrix is not None:
             adata = stored.read_whole(path)
-            adata = _from_raw(adata) if matrix.is_raw else adata
+            adata = _from_raw(adata, matrix.var) if matrix.is_raw else adata
         elif kind == "table":
             adata = count_table.read(path, genes_in)
         elif kind == "hdf5":
@@ -186,13 +186,14 @@ def _read_one(
     return adata
 
 
-def _from_raw(adata: AnnData) -> AnnData:
-    """`adata` with the counts of its `raw` as `X`."""
-    if list(adata.raw.var_names) == list(adata.var_names):
+def _from_raw(adata: AnnData, raw_var: pd.DataFrame) -> AnnData:
+    """`adata` with the counts of its `raw` as `X`, and with all the genes of those."""
+    if raw_var.index.equals(adata.var_names):
         adata.X, adata.raw = adata.raw.X, None
     else:
-        adata = adata.raw.to_adata()
-        adata.var_names = adata.var_names.astype(str)
+        more = adata.var[adata.var.columns.difference(raw_var.columns)]
+        var = export.writable(raw_var.join(more[~more.index.duplicated()]))
+        adata = AnnData(adata.raw.X, adata.obs, var, adata.uns, obsm=adata.obsm, obsp=adata.obsp)
     adata.uns.pop("log1p", None)  # scanpy's note that X is logged.
     return adata
 
@@ -233,11 +234,15 @@ def _make_unique(adata: AnnData, path: Path) -> None:
 def _stacked(
     each: list[AnnData], obs: pd.DataFrame, var: pd.DataFrame, columns: list[np.ndarray]
 ) -> AnnData:
-    if extras := {key for one in each for key in (*one.layers, *one.obsm) if key}:
+    joined = AnnData(None, export.writable(obs), export.writable(var))
+    for key in dict.fromkeys(key for one in each for key in one.obsm):
+        tables = [one.obsm.get(key, pd.DataFrame(index=one.obs_names)) for one in each]
+        if all(isinstance(table, pd.DataFrame) for table in tables):  # Such as antibodies.
+            joined.obsm[key] = export.writable(pd.concat(tables).set_axis(obs.index))
+    if extras := {key for one in each for key in (*one.layers, *one.obsm) if key} - {*joined.obsm}:
         logger.warning(
             "Joining the inputs leaves their other matrices out: %s.", some(sorted(extras))
         )
-    joined = AnnData(None, export.writable(obs), export.writable(var))
     if each[0].X is not None:
         blocks = [
             pick_columns(sparse.csr_array(one.X), own)

@@ -5,29 +5,63 @@ from collections import Counter
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from jaxscvi.data.features import named_as_no_gene, words
-from jaxscvi.read.names import form_of
+from jaxscvi.read.names import form_of, is_known_gene
 
 _GENE_FACTS = {
     "avg", "average", "biotype", "chr", "chrom", "chromosome", "description", "end", "ensembl",
     "entrez", "entrezgene", "entrezid", "gc", "geneid", "len", "length", "mean", "median", "start",
     "strand", "sum", "sums", "symbol", "total", "totals", "variance", "width",
 }  # fmt: skip
-_NEARLY_ALL = 0.8
+_EDGE = 30  # Annotations that only their values give away are looked for this far from either end.
 
 
-def annotations(names: pd.Index, is_text: np.ndarray, kind: str) -> np.ndarray:
+def annotations(
+    names: pd.Index, is_text: np.ndarray, kind: str, values: sparse.csr_matrix
+) -> np.ndarray:
     """A mask of the annotations among `names`, which are otherwise of "cells" or of "genes".
 
-    They are those that hold text, those named as annotations are, and those at either end that are
-    named unlike the rest.
+    They are those that hold text, those named as annotations are, and those at either end whose
+    `values`, a row for each name, are not like counts.
     """
     found = is_text | (named_as_no_gene(names) if kind == "genes" else _named_as_no_cell(names))
-    odd = found | _unlike_the_rest(names, kind, ~found)
-    found[: np.append(odd, False).argmin()] = True
-    found[len(odd) - np.append(odd[::-1], False).argmin() :] = True
+    if np.count_nonzero(~found) < 10 or values.shape[1] < 10:
+        return found
+    rest = values[~found]
+    totals = np.nan_to_num(np.ravel(abs(rest).log1p().sum(axis=0)))  # Logs, so that none dominates.
+    are_whole = np.mean(rest.data[:: 1 + rest.nnz // 10**5] % 1 == 0) > 0.5
+    for edge in (range(len(names))[:_EDGE], range(len(names))[::-1][:_EDGE]):
+        for i in edge:
+            row = np.nan_to_num(values[i].toarray()[0])
+            is_no_count = (row < 0) | (are_whole & (row % 1 != 0))
+            found[i] |= is_no_count.mean() > 0.5 or _is_unlike(names[i], kind, row, totals)
+            # One that looks like counts may still stand between annotations, as an animal's id.
+            if not (
+                found[i] or (_has_no_number(names[i]) and is_text[edge[edge.index(i) :][:5]].any())
+            ):
+                break
+            found[i] = True
     return found
+
+
+def _has_no_number(name: str) -> bool:
+    return not re.search(r"\d|[ACGT]{8}", name)
+
+
+def _is_unlike(name: str, kind: str, row: np.ndarray, totals: np.ndarray) -> bool:
+    """Counts rise with the `totals` across them, and a gene's have zeros."""
+    if not _has_no_number(name) or is_known_gene(name):
+        return False
+    if kind == "genes" and re.fullmatch(r"[a-z]+([_. ][a-z]+)+", name):
+        return True
+    logs = np.log1p(np.abs(row))
+    if logs.std() > 1e-9 and totals.std() > 1e-9 and np.corrcoef(logs, totals)[0, 1] > 0.3:
+        return False
+    # Symbols have capitals, so a name in lower case needs less against it.
+    least_filled = 0.5 if kind == "cells" or name.islower() else 1
+    return bool(np.mean(row != 0) >= least_filled)
 
 
 def _named_as_no_cell(names: pd.Index) -> np.ndarray:
@@ -37,14 +71,3 @@ def _named_as_no_cell(names: pd.Index) -> np.ndarray:
     )
     has_barcode = np.array([bool(re.search("[ACGT]{8}", name)) for name in names])
     return found & ~has_barcode
-
-
-def _unlike_the_rest(names: pd.Index, kind: str, others: np.ndarray) -> np.ndarray:
-    """A cell's name has a barcode or a number. A gene's has a capital, or is such as let-7."""
-    usual = re.compile(r"\d|[ACGT]{8}" if kind == "cells" else r"[A-Z]|^.?$|^gene[-_. ]?\d|-.*\d")
-    is_usual = np.array([bool(usual.search(name)) for name in names])
-    if kind == "genes" and np.mean([name == name.upper() for name in names]) >= _NEARLY_ALL:
-        # Among human symbols or ids, a word such as Stage is no gene; C1orf112 and eGFP are.
-        is_usual &= [not re.fullmatch(r"[A-Z][a-z]{3,}([-_. ][A-Za-z]+)*", name) for name in names]
-    enough = others.sum() >= 10 and is_usual[others].mean() >= _NEARLY_ALL
-    return ~is_usual & enough

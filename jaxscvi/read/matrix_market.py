@@ -53,6 +53,8 @@ def _the_matrix(path: Path) -> Path:
         return path
     found = sorted(filter(is_matrix, [*path.iterdir(), *path.glob("alevin/*")]))
     found = [one for one in found if one.with_suffix("") not in found]  # A copy left by gunzip -k.
+    if len(main := [one for one in found if "matrix.mtx" in one.name.lower()]) == 1:
+        found = main  # STARsolo writes further matrices beside it.
     if len(found) != 1:
         problem = f"several matrices, {some(p.name for p in found)}" if found else "no .mtx file"
         raise ValueError(
@@ -81,6 +83,8 @@ def _sides(
             f"for each beside it, such as genes.tsv and barcodes.tsv. {lengths or 'There is none'}."
         )
     rows, columns = pairs[0]
+    for chosen in (rows, columns):
+        _require_one_order(matrix, chosen, lists)
     by_kind = None
     if rows.kind or columns.kind:
         by_kind = "rows" if rows.kind == "genes" or columns.kind == "cells" else "columns"
@@ -96,6 +100,17 @@ def _sides(
         genes_in = by_kind
     genes_in = genes_in or where_genes_are(matrix, rows.names, columns.names)
     return (columns, rows, genes_in) if genes_in == "rows" else (rows, columns, genes_in)
+
+
+def _require_one_order(matrix: Path, chosen: NameList, lists: list[NameList]) -> None:
+    """A table of metadata may have the same names in another order, which is not the matrix's."""
+    for other in lists:
+        is_rival = other.is_standard >= chosen.is_standard and len(other.table) == len(chosen.table)
+        if is_rival and other.names != chosen.names and set(other.names) == set(chosen.names):
+            raise ValueError(
+                f"{chosen.path.name} and {other.path.name} have the same names in different "
+                f"orders, so it is not clear which goes with {matrix}. Move the other one away."
+            )
 
 
 def _usual_side(matrix: Path) -> str | None:

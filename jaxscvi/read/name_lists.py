@@ -2,6 +2,7 @@
 
 import csv
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,8 +11,8 @@ import pandas as pd
 from jaxscvi.read import delimited
 from jaxscvi.read.names import are_row_numbers, kind_of
 
-MATRIX = re.compile(r".*\.mtx(\.gz)?", re.IGNORECASE)
-_LIST = re.compile(r".*\.(tsv|csv|txt|tab|rownames|colnames)(\.gz)?", re.IGNORECASE)
+MATRIX = re.compile(r"[^.].*\.mtx(\.txt)?(\.gz)?", re.IGNORECASE)
+_LIST = re.compile(r"(?i)[^.].*\.(tsv|csv|txt|tab|rownames|colnames|mtx_rows|mtx_cols)(\.gz)?")
 # What a word in a list's file name says of it, from the most telling word down.
 _ROLES = {
     "barcode": "cells",
@@ -19,8 +20,9 @@ _ROLES = {
     "gene": "genes",
     "row": "rows",
     "col(umn)?": "columns",
-    "cell|obs|meta(data)?": "cells",
+    "cell|obs": "cells",
     "var": "genes",
+    "meta(data)?": "cells",
 }
 _HEADER = re.compile(
     r"x|X|V\d|index|value|(row|col)\.?names|bc_wells"
@@ -32,12 +34,14 @@ _MOST_TITLE_ROWS = 10
 class NameList(NamedTuple):
     """A file, what its name says that it lists, and its fields, with the names in the first column.
 
-    The columns are numbered if it has no header.
+    The columns are numbered if it has no header. It `is_standard` if it is named as Cell Ranger and
+    kb name theirs: for barcodes, features or genes, and with no word that its matrix lacks.
     """
 
     path: Path
     role: str | None
     table: pd.DataFrame
+    is_standard: bool
 
     @property
     def names(self) -> list[str]:
@@ -53,28 +57,28 @@ class NameList(NamedTuple):
 def beside(matrix: Path) -> list[NameList]:
     """The lists that may belong to `matrix`, the likeliest first."""
     files = {path: _words(path) for path in sorted(matrix.parent.iterdir()) if path.is_file()}
-    own = set(files[matrix])
-    of_others = {
-        word for path in files if MATRIX.fullmatch(path.name) for word in files[path]
-    } - own
+    own, matrices = set(_words(matrix)), [path for path in files if MATRIX.fullmatch(path.name)]
+    of_others = {word for path in matrices for word in files[path]} - own
     ranked = []
     for path, words in files.items():
-        if _LIST.fullmatch(path.name) and of_others.isdisjoint(words):  # Not another sample's.
+        if _LIST.fullmatch(path.name) and path not in matrices and of_others.isdisjoint(words):
             # In cells_x_genes.barcodes.txt, the last word that has a role is the one that counts.
-            rank = next(
-                (rank for rank in map(_rank, words[::-1]) if rank < len(_ROLES)), len(_ROLES)
-            )
-            ranked.append((-len(own.intersection(words)), rank, len(path.name), path))
-    with_roles = [entry for entry in ranked if entry[1] < len(_ROLES)]
-    roles = [*_ROLES.values(), None]
-    return [
-        NameList(path, roles[rank], _table(path))
-        for _, rank, _, path in sorted(with_roles if len(with_roles) > 1 else ranked)
-    ]
+            ranks = [rank for rank in map(_rank, words) if rank < len(_ROLES)]
+            rank, extra = (ranks or [len(_ROLES)])[-1], [word for word in words if word not in own]
+            is_standard = rank < 3 and len(extra) <= 1 and ".csv" not in path.name.lower()
+            ranked.append((not is_standard, rank, -len(own.intersection(words)), len(extra), path))
+    lists = []
+    for is_other, rank, _, _, path in sorted(ranked):
+        role = [*_ROLES.values(), None][rank]
+        if sum(not entry[0] for entry in ranked) > 1 and role is None:
+            continue  # With the standard lists at hand, a large table beside them is left unread.
+        with suppress(*[] if role else [ValueError]):  # Any text file may lie there.
+            lists += [NameList(path, role, table, not is_other) for table in _tables(path)]
+    return lists
 
 
 def _words(path: Path) -> list[str]:
-    words = re.findall(r"[a-z0-9]+", path.name.lower())
+    words = re.findall(r"[a-z]+|\d+", path.name.lower())
     return [word for word in words if word not in ("gz", "mtx", "tsv", "csv", "txt", "tab")]
 
 
@@ -83,16 +87,24 @@ def _rank(word: str) -> int:
     return [*found, True].index(True)
 
 
-def _table(path: Path) -> pd.DataFrame:
-    """The fields as text, without titles, row numbers and empty columns."""
+def _tables(path: Path) -> list[pd.DataFrame]:
+    """The list; and, if its first row may be an unusual header, the list under that."""
     with delimited.opened(path) as file:
         lines = [line for line in file if line.strip("\r\n\t,; ")]
         # A list may have one column, in which csv.Sniffer would take any space for a separator.
         last = [re.sub('"[^"]*"', '""', line) for line in lines[len(lines) // 2 :][-20:]]
         marks = [mark for mark in ("\t", ",", ";", '" ', ' "') if all(mark in one for one in last)]
+        marks += [" "] * all(re.match(r"\d+ \S", one) for one in last)  # R's rows, with no quotes.
         rows = list(csv.reader(lines, delimiter=(marks or "\t")[0].strip('"')))
     width = max(map(len, rows[len(rows) // 2 :][-20:]), default=1)
     start = _first_name_row(rows, width)
+    is_word = [not re.search(r"\d|[ACGT]{8}|^[A-Z]", row[0]) for row in rows[:100]]
+    may_be_header = not start and is_word[:1] == [True] and sum(is_word) == 1
+    return [_table(rows, width, first) for first in [start, *[1] * may_be_header]]
+
+
+def _table(rows: list[list[str]], width: int, start: int) -> pd.DataFrame:
+    """The rows from `start` on, as text, without row numbers and empty columns."""
     table = pd.DataFrame([row[:width] for row in rows[start:]], columns=range(width), dtype=object)
     table = table.fillna("").map(str.strip)
     if start:  # R's header is one field short.
@@ -103,7 +115,12 @@ def _table(path: Path) -> pd.DataFrame:
         table = table.loc[:, useful] if useful.any() else table
     if not start:
         return table.set_axis(range(table.shape[1]), axis=1)
-    names = next((i for i in range(table.shape[1]) if table.iloc[:, i].is_unique), 0)
+    distinct = [i for i in range(table.shape[1]) if table.iloc[:, i].is_unique]
+    not_numbers = [
+        i for i in distinct if pd.to_numeric(table.iloc[:9, i], errors="coerce").isna().any()
+    ]
+    named = [i for i in distinct if table.columns[i] and _HEADER.fullmatch(table.columns[i])]
+    names = min([*not_numbers, *named] or distinct or [0])
     return table.iloc[:, [names, *(i for i in range(table.shape[1]) if i != names)]]
 
 

@@ -14,6 +14,11 @@ _GENE = re.compile(
     r"|(^|_)(RP[LS]\d+[AL]?|MT-[A-Z]+\d?|SLC\d+A\d+|Z(NF|FP)\d+|S100A\d+|ACTB|GAPDH|B2M|MALAT1)$",
     re.IGNORECASE,
 )
+# The header of a column that names cells, and of one that names genes.
+NAMES_CELLS = re.compile(
+    r"(?i)(cells?|obs|barcodes?)?[-_. ]?(id|index|names?|barcodes?)?(?<!^index)"
+)
+NAMES_GENES = re.compile(r"(?i)(entrez|gene|feature)[-_. ]?(gene)?[-_. ]?id")
 
 
 def where_genes_are(path: Path, rows: Sequence[str], columns: Sequence[str]) -> str:
@@ -38,6 +43,11 @@ def kind_of(names: Sequence[str]) -> str | None:
     if sum(bool(_CELL.search(name)) for name in sample) > len(sample) / 2:
         return "cells"
     return "genes" if sum(bool(_GENE.search(name)) for name in sample) >= 3 else None
+
+
+def is_known_gene(name: str) -> bool:
+    """Whether `name` is an id or one of the commonest symbols."""
+    return bool(_GENE.search(name))
 
 
 def form_of(name: str) -> str:

@@ -1,0 +1,58 @@
+"""What data must have as a whole for a model to use them, once their values are known good."""
+
+import logging
+
+import numpy as np
+import pandas as pd
+
+from jaxscvi.data.dataset import Dataset
+from jaxscvi.data.features import is_gene
+from jaxscvi.data.files import Source
+from jaxscvi.data.panels import Panels
+from jaxscvi.messages import some
+
+logger = logging.getLogger("jaxscvi")
+_LEAST_EMPTY_BATCH = 10
+
+
+def genes_to_model(adata: Source) -> np.ndarray:
+    """The mask of what a new model can use: the genes that every cell measured."""
+    genes, shared = is_gene(adata.var), Panels.recorded_in(adata.obs, adata.var).shared
+    for left_out, reason in ((~genes, "are not genes"), (genes & ~shared, "some inputs lack")):
+        if left_out.any():
+            message = "The model leaves out %d feature(s) that %s: %s."
+            logger.warning(message, left_out.sum(), reason, some(adata.var_names[left_out]))
+    return genes & shared
+
+
+def require_most_genes(panels: Panels, genes: pd.Index, present: pd.Index) -> None:
+    """Raise `ValueError` if any panel lacks over half of the model's `genes`."""
+    absent = genes[~panels.measured[panels.measured.sum(axis=1).argmin()]]
+    if len(absent) > len(genes) / 2:
+        raise ValueError(
+            f"An input lacks {len(absent):,} of the model's {len(genes):,} genes, such as "
+            f"{some(absent)}, and it needs at least half. The genes given are named like "
+            f"{some(present[:3])}. Are one symbols and the other Ensembl ids?"
+        )
+
+
+def require_counts(data: Dataset, obs: pd.DataFrame, batch_names: list[str]) -> None:
+    """Some cells may be empty, but not a whole batch, nor cells that once had counts."""
+    empty, batch = data.totals == 0, data.covariates.batch
+    for key in obs.columns[obs.columns.astype(str).str.endswith("observed_lib_size")]:
+        if (gone := empty & (pd.to_numeric(obs[key], errors="coerce") > 0).to_numpy()).any():
+            raise ValueError(
+                f"The counts of {gone.sum():,} cell(s) are gone, though adata.obs[{key!r}] shows "
+                "that they had some, as in scvi-tools' minified data. Use the embedding in its "
+                "obsm, or get the file with the counts."
+            )
+    sizes = np.bincount(batch)
+    blank = (sizes >= _LEAST_EMPTY_BATCH) & (np.bincount(batch, empty) == sizes)
+    if blank.any() or (empty.all() and len(data) >= _LEAST_EMPTY_BATCH):
+        names = some(batch_names[code] for code in np.flatnonzero(blank))
+        whose = "the data have" if empty.all() else f"the batch(es) {names} have"
+        raise ValueError(
+            f"In the model's genes, {whose} no counts at all. If the counts were removed, as in "
+            "scvi-tools' minified data, get the file that has them. If they are in a layer, pass "
+            "that; and if these are no cells, drop them."
+        )
