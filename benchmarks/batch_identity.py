@@ -4,7 +4,7 @@
 
 Each model trains on four fifths of the cells of all batches but the last. Three kinds of cells are
 then given under each known batch's name: its held-out fifth, each of its cell types, and the batch
-that was left out.
+that was left out. The rows are sorted by type, so that no stretch of them looks like the whole.
 """
 
 import argparse
@@ -34,7 +34,8 @@ def verdicts(reference: SCVI, cells: anndata.AnnData, name: str) -> dict[str, bo
 
 def trials(path: Path, key: str) -> list[dict]:
     adata = anndata.read_h5ad(path)
-    adata = adata[np.random.default_rng(0).permutation(adata.n_obs)[:MOST_CELLS]].copy()
+    adata = adata[np.random.default_rng(0).permutation(adata.n_obs)[:MOST_CELLS]]
+    adata = adata[adata.obs.cell_type.argsort(kind="stable").to_numpy()].copy()
     batch = adata.obs["batch"] = adata.obs[key].astype(str)
     *known, last = sorted(batch.unique())
     held_out = np.arange(adata.n_obs) % 5 == 0

@@ -17,7 +17,7 @@ _NOT_A_GENE = re.compile(
     r"|^N_(unmapped|multimapping|noFeature|ambiguous)$|^Unassigned_\w+$"  # STAR, featureCounts
     r"|^(?i:(umap|t.?sne)[-_. ]?|PC_)\d+$|^(?i:(centroid|center).?[xyz])$"  # Coordinates
     r"|^(?i:n.?genes?|size.?factors?|(cell|animal).?(id|index)|fov)$"
-    r"|(?i:total_?seq)|^(ADT|HTO|CITE)[-_]"  # Antibodies
+    r"|(?i:total_?seq|^(adt|hto|cite)[-_]|([-_]adt|\|pAbO)$)"  # Antibodies
     r"|^chr\w+[:-]\d+-\d+$"  # Peaks
 )
 # The words that Seurat, scanpy and people use for facts about a cell. None is a gene's symbol.
@@ -27,11 +27,11 @@ _CELL_FACTS = {
     "group", "ident", "label", "labels", "lane", "leiden", "libsize", "louvain", "patient", "pct",
     "percent", "phase", "plate", "pseudotime", "reads", "replicate", "res", "sample", "score",
     "sex", "stage", "sum", "sums", "time", "timepoint", "tissue", "total", "totals", "treatment",
-    "tsne", "type", "umap", "umi", "umis", "well",
+    "tsne", "type", "umap", "umi", "umis", "unmapped", "well",
 }  # fmt: skip
 _FILLERS = {
-    "adt", "by", "cell", "detected", "grand", "id", "integrated", "log", "mito", "mt", "num", "of",
-    "orig", "ribo", "rna", "sct", "seurat", "snn",
+    "adt", "aligned", "by", "cell", "detected", "grand", "id", "integrated", "log", "mapped",
+    "mito", "mt", "num", "of", "orig", "ribo", "rna", "sct", "seurat", "snn",
 }  # fmt: skip
 
 

@@ -74,17 +74,17 @@ def _steps_shrink(values: np.ndarray) -> bool:
     """One function of each count, such as log2(1 + x) or arcsinh, leaves ever smaller steps."""
     levels = np.unique(values)
     steps = np.diff(levels[:8], prepend=0)
-    if len(steps) < 6 or len(levels) > len(values) / 3:
+    if len(steps) < 6 or steps[0] < 0.05 or len(levels) > len(values) / 3:
         return False
-    return bool((np.diff(steps) < 0.02 * steps[0]).all() and steps[-1] < 0.75 * steps[0])
+    return bool((np.diff(steps) < 0.02 * steps[0]).all() and 0.15 < steps[-1] / steps[0] < 0.75)
 
 
 def _gap_above_zero(sample: csr_array) -> bool:
-    """Where counts range widely and reach 0, some are 1, 2 or 3."""
+    """Where counts range widely and reach 0, some are 1, 2 or 3, or else their totals vary."""
     if not 1000 < sample.nnz < 0.998 * sample.shape[0] * len(np.unique(sample.indices)):
         return False
     lowest, highest = np.quantile(sample.data, [0.001, 0.99])
-    return bool(lowest > 3.5 and highest > 20 * lowest)
+    return bool(lowest > 3.5 and highest > 20 * lowest and np.log(sample.sum(axis=1)).std() < 0.35)
 
 
 def _cells_have_own_factors(sample: csr_array) -> bool:

@@ -98,10 +98,7 @@ def read_annotations(path: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
 
 def read_genes(path: Path, of_raw: bool = False) -> pd.DataFrame:
     """The `var` of a file, or that of its `raw`."""
-    var = _read_table(path, "raw/var" if of_raw else "var")
-    if of_raw and "_index" in var:  # SeuratDisk leaves the names in a column.
-        var = var.set_axis(var["_index"].astype(str).to_numpy()).drop(columns="_index")
-    return var
+    return _read_table(path, "raw/var" if of_raw else "var")
 
 
 def _read_table(path: Path, key: str) -> pd.DataFrame:

@@ -52,7 +52,7 @@ def _choose(job: Job, schema: Schema, codes: np.ndarray) -> np.ndarray:
     chosen = codes[one_by_one.argmax(axis=1) if shuffled else path]
 
     sizes = pd.Series(chosen).value_counts()
-    main, parts = sizes.index[0], sizes.index[1:][sizes.iloc[1:] >= min(_LEAST_PART, len(path) / 4)]
+    main, parts = sizes.index[0], sizes.index[1:][sizes.iloc[1:] >= _LEAST_PART]
     if len(parts):  # To fit a batch better than the main one is not yet to fit it.
         batch, in_part = job.data.covariates.batch.copy(), np.isin(chosen, parts)
         batch[job.rows] = chosen

@@ -12,8 +12,8 @@ from jaxscvi.read.names import form_of, is_known_gene
 
 _GENE_FACTS = {
     "avg", "average", "biotype", "chr", "chrom", "chromosome", "description", "end", "ensembl",
-    "entrez", "entrezgene", "entrezid", "gc", "geneid", "len", "length", "mean", "median", "start",
-    "strand", "sum", "sums", "symbol", "total", "totals", "variance", "width",
+    "entrez", "entrezgene", "entrezid", "gc", "geneid", "len", "length", "mean", "median", "name",
+    "start", "strand", "sum", "sums", "symbol", "total", "totals", "variance", "width",
 }  # fmt: skip
 _EDGE = 30  # Annotations that only their values give away are looked for this far from either end.
 
@@ -65,9 +65,7 @@ def _is_unlike(name: str, kind: str, row: np.ndarray, totals: np.ndarray) -> boo
 
 
 def _named_as_no_cell(names: pd.Index) -> np.ndarray:
-    forms = Counter(map(form_of, names))  # Cells called start_1, start_2 and so on are cells.
-    found = np.array(
-        [forms[form_of(name)] == 1 and not _GENE_FACTS.isdisjoint(words(name)) for name in names]
-    )
-    has_barcode = np.array([bool(re.search("[ACGT]{8}", name)) for name in names])
-    return found & ~has_barcode
+    """Those such as Length or hg38_start. Cells called start_1 or 2h_total are one of a series."""
+    forms = Counter(map(form_of, names))
+    alone = [forms[form_of(name)] == 1 and not re.search(r"\d$|[ACGT]{8}", name) for name in names]
+    return np.array(alone) & [not _GENE_FACTS.isdisjoint(words(name)) for name in names]

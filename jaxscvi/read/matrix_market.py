@@ -105,7 +105,7 @@ def _sides(
 def _require_one_order(matrix: Path, chosen: NameList, lists: list[NameList]) -> None:
     """A table of metadata may have the same names in another order, which is not the matrix's."""
     for other in lists:
-        is_rival = other.is_standard >= chosen.is_standard and len(other.table) == len(chosen.table)
+        is_rival = other.closeness >= chosen.closeness and len(other.table) == len(chosen.table)
         if is_rival and other.names != chosen.names and set(other.names) == set(chosen.names):
             raise ValueError(
                 f"{chosen.path.name} and {other.path.name} have the same names in different "
@@ -124,7 +124,10 @@ def _var(genes: NameList, lists: list[NameList]) -> pd.DataFrame:
     """The genes under their symbols, if the lists give any beside their ids."""
     table = genes.table
     if table.columns.dtype.kind == "i":  # No header: Cell Ranger's columns.
-        table = table.iloc[:, :3].rename(columns={0: "gene_ids", 1: "symbol", 2: "feature_types"})
+        header = ["gene_ids", "symbol", "feature_types"]
+        if table.shape[1] == 2 and table[1].nunique() <= len(table) / 2:
+            header.remove("symbol")
+        table = table.iloc[:, :3].set_axis(header[: table.shape[1]], axis=1)
     for other in lists:  # kb has the symbols in a file of their own.
         has_symbols = other.role == "genes" and other is not genes and "name" in other.path.name
         if has_symbols and table.shape[1] == 1 and other.table.shape == table.shape:

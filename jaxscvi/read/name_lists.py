@@ -3,6 +3,7 @@
 import csv
 import re
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,14 +35,14 @@ _MOST_TITLE_ROWS = 10
 class NameList(NamedTuple):
     """A file, what its name says that it lists, and its fields, with the names in the first column.
 
-    The columns are numbered if it has no header. It `is_standard` if it is named as Cell Ranger and
-    kb name theirs: for barcodes, features or genes, and with no word that its matrix lacks.
+    The columns are numbered if it has no header. Its `closeness` to the matrix is 0, unless it is
+    named as Cell Ranger and kb name their lists; then it grows with the words that both begin with.
     """
 
     path: Path
     role: str | None
     table: pd.DataFrame
-    is_standard: bool
+    closeness: int
 
     @property
     def names(self) -> list[str]:
@@ -66,14 +67,20 @@ def beside(matrix: Path) -> list[NameList]:
             ranks = [rank for rank in map(_rank, words) if rank < len(_ROLES)]
             rank, extra = (ranks or [len(_ROLES)])[-1], [word for word in words if word not in own]
             is_standard = rank < 3 and len(extra) <= 1 and ".csv" not in path.name.lower()
-            ranked.append((not is_standard, rank, -len(own.intersection(words)), len(extra), path))
+            alike = takewhile(
+                lambda pair: pair[0] == pair[1], zip(words, files[matrix], strict=False)
+            )
+            closeness = is_standard * (1 + len(list(alike)))
+            ranked.append((-closeness, rank, len(extra), path))
+    # With the standard lists at hand, a large table beside them is left unread.
+    has_standard = sum(entry[0] < 0 for entry in ranked) > 1
     lists = []
-    for is_other, rank, _, _, path in sorted(ranked):
-        role = [*_ROLES.values(), None][rank]
-        if sum(not entry[0] for entry in ranked) > 1 and role is None:
-            continue  # With the standard lists at hand, a large table beside them is left unread.
-        with suppress(*[] if role else [ValueError]):  # Any text file may lie there.
-            lists += [NameList(path, role, table, not is_other) for table in _tables(path)]
+    for distance, rank, _, path in sorted(ranked):
+        if role := [*_ROLES.values(), None][rank]:
+            lists += [NameList(path, role, table, -distance) for table in _tables(path)]
+        elif not has_standard:
+            with suppress(ValueError):  # Any text file may lie there.
+                lists += [NameList(path, role, table, 0) for table in _tables(path)]
     return lists
 
 
@@ -94,7 +101,9 @@ def _tables(path: Path) -> list[pd.DataFrame]:
         # A list may have one column, in which csv.Sniffer would take any space for a separator.
         last = [re.sub('"[^"]*"', '""', line) for line in lines[len(lines) // 2 :][-20:]]
         marks = [mark for mark in ("\t", ",", ";", '" ', ' "') if all(mark in one for one in last)]
-        marks += [" "] * all(re.match(r"\d+ \S", one) for one in last)  # R's rows, with no quotes.
+        marks += (
+            [" "] * bool(last) * all(re.match(r"\d+ \S", one) for one in last)
+        )  # R's rows, with no quotes.
         rows = list(csv.reader(lines, delimiter=(marks or "\t")[0].strip('"')))
     width = max(map(len, rows[len(rows) // 2 :][-20:]), default=1)
     start = _first_name_row(rows, width)

@@ -57,5 +57,5 @@ def form_of(name: str) -> str:
 
 def are_row_numbers(values: Sequence[str]) -> bool:
     """Whether they count up from 1, as R's do, or from 0, as those of pandas."""
-    first = int(values[0] == "1")
+    first = int(list(values[:1]) == ["1"])
     return all(value == str(number) for number, value in enumerate(values, first))
