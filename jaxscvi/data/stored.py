@@ -22,6 +22,7 @@ from jaxscvi.data.counts import (
     counts_are_in_raw,
     to_csr,
 )
+from jaxscvi.data.zarr_chunks import require_all_chunks
 from jaxscvi.messages import not_found
 
 MAX_CELLS, MAX_GENES = 500_000_000, 1_000_000
@@ -167,7 +168,7 @@ class StoredMatrix:
                 self.n_stored, self.dtype = math.prod(values.shape), values.dtype
                 self.dtype = np.dtype(np.float32) if self.dtype == np.float16 else self.dtype
                 if layout != "dense" and path.is_dir():
-                    _require_all_chunks(root[self.key])
+                    require_all_chunks(root[self.key])
         if not found:
             layers = layers_of(path)
             problem = not_found("layer", layer, layers) if layer else f"No X. Its layers: {layers}."
@@ -234,37 +235,3 @@ def _checked(matrix: Any, dtype: Any) -> sparse.csr_array:
     if sparse.issparse(matrix):
         matrix.check_format()  # SciPy would read out of bounds on damaged indices.
     return to_csr(matrix, False, dtype)
-
-
-def _require_all_chunks(group: Any) -> None:
-    """Zarr leaves out a chunk of zeros, and so reads a lost chunk as zeros too. Tell them apart."""
-    data, indices, indptr = (group[name] for name in ("data", "indices", "indptr"))
-    if all(array.nchunks_initialized >= array.nchunks for array in (data, indices, indptr)):
-        return
-    starts = indptr[:].astype(np.int64)
-    if (np.diff(starts) < 0).any() or starts[-1] != data.shape[0]:
-        raise ValueError(f"chunks of {indptr.path} are missing")
-    for start, stop in _blank_stretches(indices):
-        # A row names each column once, so true zeros here are each the first of their row.
-        if stop - start > len(np.unique(starts[(starts >= start) & (starts < stop)])):
-            raise ValueError(f"chunks of {indices.path} are missing")
-    for start, stop in _blank_stretches(data):
-        # Values that were set to zero do not begin and end just where the chunks do.
-        around = data[max(start - 1, 0) : start], data[stop : stop + 1]
-        whole_cells = np.isin((start, stop), starts).all() and stop - start < data.shape[0]
-        if np.concatenate(around).all() and not whole_cells:
-            raise ValueError(f"chunks of {data.path} are missing")
-
-
-def _blank_stretches(array: Any) -> list[list[int]]:
-    """The start and stop of each run of chunks that hold only zeros."""
-    stretches: list[list[int]] = []
-    if array.nchunks_initialized >= array.nchunks:
-        return stretches
-    for start in range(0, array.shape[0], array.chunks[0]):
-        stop = min(start + array.chunks[0], array.shape[0])
-        if not array[start:stop].any():
-            if stretches and stretches[-1][1] == start:
-                start = stretches.pop()[0]
-            stretches.append([start, stop])
-    return stretches

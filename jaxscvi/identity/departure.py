@@ -17,6 +17,7 @@ from jaxscvi.messages import some
 # Departures, in natural-log fold change of the typical gene. Adapting to a batch that was known
 # costs little, while a false refusal stops a program, so that needs stronger evidence.
 WORTH_ADAPTING, WORTH_REFUSING = 0.03, 0.1
+LEAST_CELLS = 20  # Fewer cells that depart may be outliers, and not another batch.
 _CELLS_PER_GROUP, _LEAST_CELLS_PER_GROUP, _CELLS_IN_ALL = 256, 32, 20_000
 _STRETCH, _MOST_STRETCHES = 200, 8
 _MOST_GENES, _LEAST_GENES, _LEAST_COUNTS = 200, 20, 5
@@ -25,9 +26,9 @@ _ROOM_FOR_ONE_TYPE = 3  # Cells of one type share the model's errors, so may dep
 Chunk = tuple[slice, tuple[np.ndarray, np.ndarray, np.ndarray]]
 
 
-def limit_for(limit: float, schema: Schema) -> float:
+def limit_for(limit: float, long_trained: bool) -> float:
     """`limit`, or more for a model that may not fit even its own cells."""
-    return limit if schema.long_trained else 3 * limit
+    return limit if long_trained else 3 * limit
 
 
 def new_groups(job: Job, groups: np.ndarray, names: list[str], schema: Schema) -> np.ndarray:
@@ -36,10 +37,10 @@ def new_groups(job: Job, groups: np.ndarray, names: list[str], schema: Schema) -
     Raise `ValueError` for one that is that batch in part.
     """
     whole = departures(job, groups, by_shares_first=not schema.long_trained)
-    is_new = whole > limit_for(WORTH_ADAPTING, schema)
+    is_new = whole > limit_for(WORTH_ADAPTING, schema.long_trained)
     for group, found in _by_stretch(job, groups).items():
         has_own_cells = not is_new.get(group, False) or (found == 0).mean() >= 0.25
-        if has_own_cells and found.max() > limit_for(WORTH_REFUSING, schema):
+        if has_own_cells and found.max() > limit_for(WORTH_REFUSING, schema.long_trained):
             raise ValueError(
                 f"By their counts, some of the cells of {names[group]!r} are the model's own "
                 "batch, and some are another. Give the new cells a batch name of their own, or "
@@ -55,10 +56,12 @@ def require_named_batches(job: Job, schema: Schema) -> None:
     known = np.ptp(known_log_shares(job.vae.config, job.variables), axis=1)[batch] > 0
     job, batch = job._replace(rows=job.rows[known]), batch[known]
     found = departures(job, batch, by_shares_first=True).to_dict()
-    if schema.long_trained:
-        for code, of_stretches in _by_stretch(job, batch).items():
-            found[code] = max(found.get(code, 0), of_stretches.max())
-    if codes := [code for code in found if found[code] > limit_for(WORTH_REFUSING, schema)]:
+    # A query may have trained only briefly, however long its reference did.
+    n_sure = job.vae.config.reference_levels[0] * schema.long_trained
+    sure = batch < n_sure
+    for code, of_stretches in _by_stretch(job._replace(rows=job.rows[sure]), batch[sure]).items():
+        found[code] = max(found.get(code, 0), of_stretches.max())
+    if codes := [c for c in found if found[c] > limit_for(WORTH_REFUSING, c < n_sure)]:
         names = some(schema.batches[code] for code in codes)
         like = "those it was trained on" if schema.fields.batch_key is None else f"batch {names}"
         raise ValueError(
@@ -76,6 +79,7 @@ def departures(job: Job, groups: np.ndarray, by_shares_first: bool) -> pd.Series
     """
     cells = pd.DataFrame({"row": job.rows, "group": groups})[job.data.totals[job.rows] > 0]
     found = pd.Series(0.0, cells.group.unique())
+    cells = cells[cells.groupby("group").row.transform("size") >= LEAST_CELLS]
     size = int(
         np.clip(_CELLS_IN_ALL // max(len(found), 1), _LEAST_CELLS_PER_GROUP, _CELLS_PER_GROUP)
     )

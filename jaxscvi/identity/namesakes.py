@@ -10,12 +10,11 @@ from jaxscvi import core
 from jaxscvi.chunks import Job
 from jaxscvi.data.panels import Panels
 from jaxscvi.data.schema import Schema
-from jaxscvi.identity.departure import WORTH_REFUSING, departures, limit_for
+from jaxscvi.identity.departure import LEAST_CELLS, WORTH_ADAPTING, WORTH_REFUSING, departures
 from jaxscvi.messages import some
 
 _SWITCH = 10.0  # The nats of evidence that it takes to change batch from one row to the next.
 _SHUFFLED = 0.2  # The nats a cell by which a random order must explain the rows better.
-_LEAST_PART = 20  # Fewer cells than this are outliers of the main batch, and not another one.
 
 
 def likeliest_batches(
@@ -52,13 +51,14 @@ def _choose(job: Job, schema: Schema, codes: np.ndarray) -> np.ndarray:
     chosen = codes[one_by_one.argmax(axis=1) if shuffled else path]
 
     sizes = pd.Series(chosen).value_counts()
-    main, parts = sizes.index[0], sizes.index[1:][sizes.iloc[1:] >= _LEAST_PART]
+    main, parts = sizes.index[0], sizes.index[1:][sizes.iloc[1:] >= LEAST_CELLS]
     if len(parts):  # To fit a batch better than the main one is not yet to fit it.
         batch, in_part = job.data.covariates.batch.copy(), np.isin(chosen, parts)
         batch[job.rows] = chosen
         of_parts = job._replace(data=schema.in_batches(job.data, batch), rows=job.rows[in_part])
         found = departures(of_parts, chosen[in_part], by_shares_first=True)
-        parts = parts.difference(found.index[found > limit_for(WORTH_REFUSING, schema) / 2])
+        limit = WORTH_ADAPTING if shuffled else WORTH_REFUSING
+        parts = parts.difference(found.index[found > limit])
     if shuffled and len(parts):
         raise ValueError(
             f"These cells are a mixture of the batches "
