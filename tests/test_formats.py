@@ -93,6 +93,14 @@ def test_measurements_at_the_ends_go_by_their_values_and_oddly_named_counts_stay
     read(tmp_path / "t.csv", cells, IDS)
 
 
+def test_fractional_counts_at_the_ends_of_a_table_stay_counts(tmp_path):
+    table = BY_CELL.rename(columns={SYMBOLS[-1]: "MT-CYB"}).astype(float)
+    table["MT-CYB"] += 0.4
+    table.iloc[-3:] += 0.25
+    table.to_csv(tmp_path / "t.csv")
+    assert inputs.read([tmp_path / "t.csv"], check_counts=False).adata.shape == (40, 30)
+
+
 def test_names_in_the_last_column_and_decimal_commas(tmp_path):
     table = BY_CELL.assign(percent_mito=2.5, barcode=BARCODES)
     for columns in (table, table.assign(kind="T")[["kind", *table]]):

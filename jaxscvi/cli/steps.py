@@ -36,7 +36,8 @@ def read_inputs(
             "are left out of the model. To model them all, add --keep-droplets.",
             *(f"{mask.sum():,}" for mask in (~empty, empty)),
         )
-        obs[DROPLET_KEY] = empty
+        if not np.array_equal(obs.get(DROPLET_KEY), empty):
+            add_column(obs, DROPLET_KEY, empty)
     if arguments.obs is not None:
         for name, values in cell_table.read(arguments.obs, obs.index, ~empty).items():
             add_column(obs, str(name), values)

@@ -31,18 +31,21 @@ def annotations(
         return found
     rest = values[~found]
     totals = np.nan_to_num(np.ravel(abs(rest).log1p().sum(axis=0)))  # Logs, so that none dominates.
-    are_whole = np.mean(rest.data[:: 1 + rest.nnz // 10**5] % 1 == 0) > 0.5
+    whole = np.add.reduceat(np.append(rest.data % 1, 0), rest.indptr[:-1]) == 0
+    forms = Counter(map(form_of, names))
     for edge in (range(len(names))[:_EDGE], range(len(names))[::-1][:_EDGE]):
-        for i in edge:
-            row = np.nan_to_num(values[i].toarray()[0])
-            is_no_count = (row < 0) | (are_whole & (row % 1 != 0))
-            found[i] |= is_no_count.mean() > 0.5 or _is_unlike(names[i], kind, row, totals)
-            # One that looks like counts may still stand between annotations, as an animal's id.
-            if not (
-                found[i] or (_has_no_number(names[i]) and is_text[edge[edge.index(i) :][:5]].any())
-            ):
+        for place, i in enumerate(edge):
+            name, row = names[i], np.nan_to_num(values[i].toarray()[0])
+            # Fractions prove nothing in a well-known gene, or in one of a series of cells.
+            may_be_counts = whole.mean() < 0.8 or is_known_gene(name) or forms[form_of(name)] > 3
+            is_no_count = (row < 0) | ((row % 1 != 0) & (not may_be_counts))
+            # An animal's id looks like counts, but the text that follows it shows where it stands.
+            before_text = _has_no_number(name) and is_text[list(edge[place : place + 5])].any()
+            found[i] |= (
+                is_no_count.mean() > 0.5 or before_text or _is_unlike(name, kind, row, totals)
+            )
+            if not found[i]:
                 break
-            found[i] = True
     return found
 
 
@@ -60,8 +63,9 @@ def _is_unlike(name: str, kind: str, row: np.ndarray, totals: np.ndarray) -> boo
     if logs.std() > 1e-9 and totals.std() > 1e-9 and np.corrcoef(logs, totals)[0, 1] > 0.3:
         return False
     # Symbols have capitals, so a name in lower case needs less against it.
-    least_filled = 0.5 if kind == "cells" or name.islower() else 1
-    return bool(np.mean(row != 0) >= least_filled)
+    if kind == "cells" or name.islower():
+        return bool(np.mean(row != 0) >= 0.5)
+    return bool(row.all() and row.std() < 1.5 * row.mean())  # A marker such as INS varies more.
 
 
 def _named_as_no_cell(names: pd.Index) -> np.ndarray:
