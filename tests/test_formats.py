@@ -271,22 +271,24 @@ def test_a_categorical_index_zstd_and_dask(write, tmp_path):
         np.testing.assert_array_equal(counts_of(lazy), COUNTS)
 
 
-def chunked(adata, write):
-    path = write(adata, "cells.zarr")
-    root = zarr.open_group(path, mode="r+", use_consolidated=False)
-    anndata.io.write_elem(root, "X", adata.X, dataset_kwargs={"chunks": (8,)})
-    zarr.consolidate_metadata(str(path))
+def chunked(adata, path, sharded):
+    root = zarr.open_group(path, mode="w", zarr_format=3 if sharded else 2)
+    anndata.io.write_elem(root, "/", adata)
+    layout = {"chunks": (4,), "shards": (8,)} if sharded else {"chunks": (8,)}
+    anndata.io.write_elem(root, "X", adata.X, dataset_kwargs=layout)
     return path
 
 
+@pytest.mark.parametrize("sharded", [False, True])
 @pytest.mark.parametrize("array", ["indptr", "indices", "data"])
-def test_a_zarr_chunk_of_zeros_is_told_from_a_lost_one(array, write):
+def test_a_zarr_chunk_of_zeros_is_told_from_a_lost_one(array, sharded, tmp_path):
     counts = COUNTS.copy()
     counts[:20] = 0 if array == "indptr" else np.eye(30)[0] if array == "indices" else counts[:20]
     adata = anndata.AnnData(sparse.csr_matrix(counts))
     if array == "data":
         adata.X.data[5:30] = 0
-    path = chunked(adata, write)
+    with anndata.settings.override(allow_write_nullable_strings=True):
+        path = chunked(adata, tmp_path / "cells.zarr", sharded)
     np.testing.assert_array_equal(counts_of(path), adata.X.toarray())
     chunks = [p for p in (path / "X" / array).rglob("[0-9]*") if p.is_file()]
     sorted(chunks, key=lambda p: int(p.name))[-2].unlink()

@@ -1,5 +1,6 @@
 """Noticing that a sparse matrix in a Zarr store has lost a chunk."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 def require_all_chunks(group: Any) -> None:
     """Zarr leaves out a chunk of zeros, and so reads a lost chunk as zeros too. Tell them apart."""
     data, indices, indptr = (group[name] for name in ("data", "indices", "indptr"))
-    if all(array.nchunks_initialized >= array.nchunks for array in (data, indices, indptr)):
+    if all(map(_has_every_file, (data, indices, indptr))):
         return
     starts = indptr[:].astype(np.int64)
     if (np.diff(starts) < 0).any() or starts[-1] != data.shape[0]:
@@ -25,10 +26,17 @@ def require_all_chunks(group: Any) -> None:
             raise ValueError(f"chunks of {data.path} are missing")
 
 
+def _has_every_file(array: Any) -> bool:
+    """A file holds a chunk, or a shard of them. Zarr counts all of a shard's, even past the end."""
+    per_file = (array.shards or array.chunks)[0]
+    n_files = math.ceil(array.shape[0] / per_file)
+    return array.nchunks_initialized >= n_files * (per_file // array.chunks[0])
+
+
 def _blank_stretches(array: Any) -> list[list[int]]:
     """The start and stop of each run of chunks that hold only zeros."""
     stretches: list[list[int]] = []
-    if array.nchunks_initialized >= array.nchunks:
+    if _has_every_file(array):
         return stretches
     for start in range(0, array.shape[0], array.chunks[0]):
         stop = min(start + array.chunks[0], array.shape[0])
