@@ -36,7 +36,7 @@ def find(sample: np.ndarray, totals: np.ndarray, read: Reader) -> np.ndarray:
 
     # Errors in reading barcodes leave a raw matrix with many that have next to no counts.
     is_raw, valleys = np.mean(totals <= 2) > 0.25, _valleys(totals)
-    for cut in sorted([*valleys, *[_knee(totals)] * int(is_raw)], reverse=True):
+    for cut in sorted([*valleys, _knee(totals)] if is_raw else valleys, reverse=True):
         above = totals >= cut
         below = ~above & (totals > max([0, *valleys[valleys < cut]]))
         least = _LEAST_DROPLETS + above.sum() * (0.1 if cut in valleys else 1)

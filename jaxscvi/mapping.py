@@ -8,7 +8,7 @@ import pandas as pd
 
 from jaxscvi import core, identity
 from jaxscvi.chunks import Job
-from jaxscvi.core.statistics import indicator, library_statistics
+from jaxscvi.core.statistics import add_by_code, library_statistics
 from jaxscvi.data.columns import read_labels
 from jaxscvi.data.dataset import Dataset
 from jaxscvi.data.files import Files, Source
@@ -35,10 +35,10 @@ def _origin(query: Source) -> pd.Categorical:
     )
 
 
-def extend(
+def encode_query(
     reference: Contents, query: Source, origin: pd.Categorical | None = None, all_new: bool = False
-) -> tuple[Contents, Dataset]:
-    """The reference, frozen, with fresh weights for what the query adds; and the encoded query.
+) -> tuple[Schema, Dataset]:
+    """The reference's schema with what the query adds, and the query in its batches.
 
     Parameters
     ----------
@@ -55,16 +55,19 @@ def extend(
         raise ValueError("The query has no counts in the reference's genes.")
     batch, schema = _settle_known_names(reference, schema, data, query.obs, origin, all_new)
     schema = _with_missing_genes(schema, data, batch, len(reference.schema.batches))
+    return schema, schema.in_batches(data, batch)
 
+
+def extend(reference: Contents, schema: Schema, data: Dataset) -> Contents:
+    """The reference, frozen, with fresh weights for the levels that `encode_query` added."""
     config = reference.vae.config
     earlier = (*config.earlier_levels, config.levels)
     vae = reference.vae.clone(config=replace(config, **schema.sizes, earlier_levels=earlier))
-    data = schema.in_batches(data, batch)
     statistics = _statistics(reference, schema, data)
     variables = core.extend_variables(
         vae, np.zeros(2, np.uint32), reference.variables or {}, statistics
     )
-    return Contents(schema, vae, variables, [], reference.seed), data
+    return Contents(schema, vae, variables, [], reference.seed)
 
 
 def query_rows(config: core.Config, data: Dataset) -> np.ndarray:
@@ -170,9 +173,9 @@ def _statistics(reference: Contents, schema: Schema, query: Dataset) -> dict[str
     # The reference's size is not known, so the query weighs as much as all that came before.
     statistics["batch_shares"] /= statistics["batch_shares"].sum()
 
-    sums = np.ones((n_batches, config.n_genes))
-    for place, counts in query.blocks(np.arange(len(query))):
-        sums += indicator(batch[place], n_batches) @ counts
+    sums, rows = np.ones((n_batches, config.n_genes)), np.flatnonzero(batch >= n_known)
+    for place, counts in query.blocks(rows) if len(rows) else ():
+        add_by_code(sums, batch[rows[place]], counts)
     log_shares = np.log(sums / sums.sum(axis=1, keepdims=True), dtype=np.float32)
     log_shares[:n_known] = identity.known_log_shares(config, variables)
     statistics["query_log_shares"] = log_shares[config.reference_levels[0] :]

@@ -114,16 +114,17 @@ def _apply(arguments: argparse.Namespace, results: folder.Results) -> _Applied:
         cells.obs[key] = read_labels(cells.obs, arguments.batch_key)
     elif key not in cells.obs and key != QUERY_KEY:
         cells.obs[key] = origin
-    extended, data = mapping.extend(reference, cells, origin, all_new=arguments.as_query)
+    with_query, data = mapping.encode_query(reference, cells, origin, all_new=arguments.as_query)
     for asked in filter(None, map(vars(arguments).get, ("groupby", "sample_key"))):
         # As the user wrote it, even if it is the column of batches and those got new names.
         cells.obs[asked] = column(inputs.adata.obs, asked).array[rows]
-    _record_batches(inputs, rows, extended.schema, data)
+    _record_batches(inputs, rows, with_query, data)
 
-    new = mapping.query_rows(extended.vae.config, data)
-    if not len(new):
+    if with_query.sizes == schema.sizes:
         return _Applied(inputs, rows, kind.from_contents(reference, cells, data))
     results.reserve(folder.MODEL)
+    extended = mapping.extend(reference, with_query, data)
+    new = mapping.query_rows(extended.vae.config, data)
     logger.info("Adapting the model to the %d cells of new batches.", len(new))
     model = kind.from_contents(extended, cells, data)
     steps.train(model)

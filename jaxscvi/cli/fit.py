@@ -29,7 +29,7 @@ from jaxscvi.read.inputs import Inputs
 from jaxscvi.report import page
 
 logger = logging.getLogger("jaxscvi")
-_NAMES = (folder.MODEL, folder.RESULT, "markers.csv", "report.html")
+_NAMES = (folder.MODEL, folder.RESULT, "markers.csv", folder.REPORT)
 _MOST_GENES, _VARIABLE_GENES, _MOST_HELD_OUT = 4000, 2000, 5000
 
 
@@ -178,7 +178,7 @@ def _write_results(
     settings = {"command": arguments.command_line, "epochs": len(model.history["elbo_train"])}
     n_droplets = None if arguments.keep_droplets else adata.n_obs - len(rows)
     run = page.Run(umap, markers, settings, n_droplets)
-    for finding in page.write(model, draft / "report.html", groupby, run=run):
+    for finding in page.write(model, draft / folder.REPORT, groupby, run=run):
         if finding.ok is False:
             logger.warning("%s: %s", finding.topic, finding.text)
     return markers

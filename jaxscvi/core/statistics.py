@@ -28,6 +28,14 @@ def indicator(
     return sparse.csr_array((values, (codes, np.arange(len(codes)))), shape=(n_codes, len(codes)))
 
 
+def add_by_code(
+    total: np.ndarray, codes: np.ndarray, values: Any, weights: np.ndarray | float = 1.0
+) -> None:
+    """Add each weighted row of `values` to the row of `total` that its code names."""
+    present, local = np.unique(codes, return_inverse=True)
+    total[present] += indicator(local, len(present), weights) @ values
+
+
 def summarise(config: Config, cells: Cells) -> dict[str, Any]:
     """Compute the library's prior, the encoder's input scaling and the decoder's starting point.
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -22,6 +23,8 @@ class Dataset:
 
     Attributes
     ----------
+    facts
+        Each cell's total, number of genes detected and checksum.
     panels
         The genes that each cell measured.
     padded
@@ -31,8 +34,17 @@ class Dataset:
     counts: csr_array | StreamedCounts
     covariates: Cells
     names: pd.Index
+    facts: CellFacts
     panels: Panels
     padded: np.ndarray | None = None
+
+    @classmethod
+    def of(
+        cls, counts: csr_array | StreamedCounts, covariates: Cells, names: pd.Index, panels: Panels
+    ) -> Self:
+        """These cells, with facts that are worked out once and serve every `replace` of them."""
+        facts = counts.facts if isinstance(counts, StreamedCounts) else CellFacts.of(counts)
+        return cls(counts, covariates, names, facts, panels)
 
     def __len__(self) -> int:
         return self.counts.shape[0]
@@ -41,12 +53,6 @@ class Dataset:
     def on_disk(self) -> bool:
         """Whether the counts are streamed."""
         return isinstance(self.counts, StreamedCounts)
-
-    @cached_property
-    def facts(self) -> CellFacts:
-        """Each cell's total, number of genes detected and checksum."""
-        counts = self.counts
-        return counts.facts if isinstance(counts, StreamedCounts) else CellFacts.of(counts)
 
     @property
     def totals(self) -> np.ndarray:

@@ -144,7 +144,7 @@ class Schema:
         covariates = Cells(
             None, batch, categorical, continuous, np.full(n, size_factor, np.float32)
         )
-        return Dataset(
+        return Dataset.of(
             csr_array((n, len(self.genes)), dtype=np.float32),
             covariates,
             pd.RangeIndex(n).astype(str),
@@ -200,7 +200,7 @@ class Schema:
         panels = Panels.recorded_in(obs, adata.var).on_genes(columns)
         checks.require_most_genes(panels, pd.Index(self.genes), adata.var_names)
         counts = self._counts(adata, columns, shared)
-        data = Dataset(counts, covariates, adata.obs_names.copy(), panels)
+        data = Dataset.of(counts, covariates, adata.obs_names.copy(), panels)
         checks.require_counts(data, obs, self.batches)
         if fields.size_factor_key is not None and size_factor is not None:
             bad = (size_factor < 0) | ((size_factor == 0) & (data.totals > 0))

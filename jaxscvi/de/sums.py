@@ -1,13 +1,13 @@
 """One pass over the cells, which leaves all that any comparison of their groups needs."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from jaxscvi import core, device
 from jaxscvi.chunks import Job
-from jaxscvi.core.statistics import indicator
+from jaxscvi.core.statistics import add_by_code, indicator
 
 
 class Sums(NamedTuple):
@@ -67,18 +67,13 @@ def sum_units(job: Job, units: np.ndarray) -> Sums:
     w = depth / (depth + np.median(depth))
 
     wy, wwy, wwyy, model_mean, model_square = np.zeros((5, n_units, n_genes))
-
-    def add(total: np.ndarray, place: slice, weights: np.ndarray, values: Any) -> None:
-        present, local = np.unique(units[place], return_inverse=True)
-        total[present] += indicator(local, len(present), weights) @ values
-
     for place, (mean, square) in job.chunks(core.count_moments):
-        add(model_mean, place, w[place] / depth[place], mean)
-        add(model_square, place, w[place] / depth[place] ** 2, square)
+        add_by_code(model_mean, units[place], mean, w[place] / depth[place])
+        add_by_code(model_square, units[place], square, w[place] / depth[place] ** 2)
     for place, x in job.data.blocks(job.rows, "Summing counts"):
-        add(wy, place, w[place] / depth[place], x)
-        add(wwy, place, w[place] ** 2 / depth[place], x)
-        add(wwyy, place, (w[place] / depth[place]) ** 2, x.power(2))
+        add_by_code(wy, units[place], x, w[place] / depth[place])
+        add_by_code(wwy, units[place], x, w[place] ** 2 / depth[place])
+        add_by_code(wwyy, units[place], x.power(2), (w[place] / depth[place]) ** 2)
     by_cell = (np.ones_like(w), w, w**2, w**2 / depth)
     weights = (np.bincount(units, values)[:, None] for values in by_cell)
     return Sums._make([*weights, wy, wwy, wwyy, model_mean, model_square])

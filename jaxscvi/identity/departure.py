@@ -10,7 +10,7 @@ from scipy.special import softmax
 from jaxscvi import core
 from jaxscvi.chunks import Job
 from jaxscvi.core.cells import only_measured
-from jaxscvi.core.statistics import indicator
+from jaxscvi.core.statistics import add_by_code
 from jaxscvi.data.schema import Schema
 from jaxscvi.messages import some
 
@@ -146,9 +146,8 @@ def _of_groups(job: Job, groups: pd.Series, chunks: Iterable[Chunk]) -> pd.Serie
         w = weights[place]
         terms = (w * counts, w * expected, (w * (counts - expected)) ** 2, z, z**2)
         sums = sums or [np.zeros((len(names), term.shape[1])) for term in terms]
-        present, local = np.unique(codes[place], return_inverse=True)
         for total, term in zip(sums, terms, strict=True):
-            total[present] += indicator(local, len(present)) @ term
+            add_by_code(total, codes[place], term)
     observed, expected, squares, z, z_squared = sums
     # From 0 for cells that spread over the whole latent space, to 1 for cells at one point of it.
     alike = (z**2).sum(axis=1) / (np.bincount(codes) * z_squared.sum(axis=1) + 1e-12)

@@ -89,10 +89,13 @@ class State:
         self._untrained_query_allowed = True
 
     @property
-    def _awaits_query_training(self) -> bool:
+    def _query_adds_levels(self) -> bool:
         config = self.vae.config
-        has_query = bool(config.earlier_levels) and config.levels != config.earlier_levels[-1]
-        return has_query and not (self._records or self._untrained_query_allowed)
+        return bool(config.earlier_levels) and config.levels != config.earlier_levels[-1]
+
+    @property
+    def _awaits_query_training(self) -> bool:
+        return self._query_adds_levels and not (self._records or self._untrained_query_allowed)
 
     @property
     def was_interrupted(self) -> bool:
@@ -183,7 +186,7 @@ class State:
         data, config = self._training_data(), self.vae.config
         rows = mapping.query_rows(config, data) if config.earlier_levels else np.arange(len(data))
         if not len(rows):
-            if config.levels != config.earlier_levels[-1]:
+            if self._query_adds_levels:
                 raise ValueError(
                     "Only the model's query can train, and these data hold none of it."
                 )
@@ -344,7 +347,8 @@ class State:
         )
         contents, source = reference.contents, as_source(adata)
         mapping.mark(contents.schema, source)
-        contents, encoded = mapping.extend(contents, source)
+        schema, encoded = mapping.encode_query(contents, source)
+        contents = mapping.extend(contents, schema, encoded)
         return cls.from_contents(
             contents if seed is None else contents._replace(seed=seed), source, encoded
         )

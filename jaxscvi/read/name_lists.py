@@ -101,15 +101,14 @@ def _tables(path: Path) -> list[pd.DataFrame]:
         # A list may have one column, in which csv.Sniffer would take any space for a separator.
         last = [re.sub('"[^"]*"', '""', line) for line in lines[len(lines) // 2 :][-20:]]
         marks = [mark for mark in ("\t", ",", ";", '" ', ' "') if all(mark in one for one in last)]
-        marks += (
-            [" "] * bool(last) * all(re.match(r"\d+ \S", one) for one in last)
-        )  # R's rows, with no quotes.
+        if last and all(re.match(r"\d+ \S", one) for one in last):  # R's rows, with no quotes.
+            marks.append(" ")
         rows = list(csv.reader(lines, delimiter=(marks or "\t")[0].strip('"')))
     width = max(map(len, rows[len(rows) // 2 :][-20:]), default=1)
     start = _first_name_row(rows, width)
     is_word = [not re.search(r"\d|[ACGT]{8}|^[A-Z]", row[0]) for row in rows[:100]]
     may_be_header = not start and is_word[:1] == [True] and sum(is_word) == 1
-    return [_table(rows, width, first) for first in [start, *[1] * may_be_header]]
+    return [_table(rows, width, first) for first in ([0, 1] if may_be_header else [start])]
 
 
 def _table(rows: list[list[str]], width: int, start: int) -> pd.DataFrame:
