@@ -263,11 +263,11 @@ def step(job: dict) -> dict:
 
 
 def our_step(job: dict, adata: anndata.AnnData, **parts: Any) -> float:
-    from jaxscvi import fit
+    from jaxscvi import train
 
     model = make(job, adata, **parts)
-    plan = fit.Plan(max_epochs=5, batch_size=STEP_CELLS, enable_progress_bar=False)
-    run = fit.run(model.vae, None, model.schema.encode(adata), plan, seed=0, epochs_done=0)
+    plan = train.Plan(max_epochs=5, batch_size=STEP_CELLS, enable_progress_bar=False)
+    run = train.run(model.vae, None, model.schema.encode(adata), plan, seed=0, epochs_done=0)
     ends: dict[int, float] = {}
     for _, records in run:
         ends.setdefault(len(records), time.perf_counter())

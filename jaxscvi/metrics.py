@@ -11,7 +11,7 @@ from scipy.special import expit, logit, ndtr
 from sklearn import cluster, metrics, neighbors
 
 from jaxscvi.data.counts import read_counts
-from jaxscvi.messages import require_between, require_choice
+from jaxscvi.support.messages import require_between, require_choice
 
 
 class Entries(NamedTuple):

@@ -11,7 +11,7 @@ from matplotlib.colors import LogNorm
 from matplotlib.lines import Line2D
 
 from jaxscvi.data.columns import column, label_of
-from jaxscvi.messages import not_found, require_choice
+from jaxscvi.support.messages import not_found, require_choice
 
 _PLAIN: dict[str, Any] = {"parse_math": False}  # A name with dollar signs is not a formula.
 _MOST_IN_LEGEND = 30

@@ -9,10 +9,11 @@ import pytest
 from commands import fails, run
 from sklearn.metrics import homogeneity_score
 
-from jaxscvi import SCANVI, SCVI, analysis, datasets
+from jaxscvi import SCANVI, SCVI, datasets
+from jaxscvi.cli.read import inputs
 from jaxscvi.data import stream
-from jaxscvi.fit import feed
-from jaxscvi.read import inputs
+from jaxscvi.report import analysis
+from jaxscvi.train import feed
 
 FORMULA = "=HYPERLINK(1)"
 
@@ -139,7 +140,7 @@ def test_a_late_failure_keeps_the_model_and_ctrl_c_keeps_nothing(
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(feed.Feed, "legs", interrupt)
+    monkeypatch.setattr(feed.Feed, "scans", interrupt)
     assert fails(capsys, *words, tmp_path / "stopped")[0] == 130
     assert not (tmp_path / "stopped").exists()
 

@@ -13,7 +13,7 @@ from jax.test_util import check_grads
 from scipy import special, stats
 
 from jaxscvi import SCVI, core
-from jaxscvi.core import noise
+from jaxscvi.compiler import hashed_noise
 
 KEY = jax.random.key(0)
 
@@ -153,7 +153,7 @@ def test_missing_fields_are_refused_and_unknown_codes_are_not_plausible(model):
 
 def test_dropout_masks_are_independent_across_cells_genes_and_keys():
     masks = np.stack(
-        [noise.dropout(key, jnp.ones((128, 512)), 0.25) for key in jax.random.split(KEY, 8)]
+        [hashed_noise.dropout(key, jnp.ones((128, 512)), 0.25) for key in jax.random.split(KEY, 8)]
     )
     assert masks.mean() == pytest.approx(1, abs=0.005)
     assert (masks == 0).mean() == pytest.approx(0.25, abs=0.005)

@@ -8,8 +8,9 @@ import scanpy as sc
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxscvi import SCVI, chunks, core, datasets
+from jaxscvi import SCVI, core, datasets
 from jaxscvi.de.tables import calls
+from jaxscvi.evaluate import evaluator
 
 CALLED = "is_de_fdr_0.05"
 SCVI_TOOLS_COLUMNS = """proba_de proba_not_de bayes_factor scale1 scale2 lfc_mean lfc_median lfc_std
@@ -59,13 +60,13 @@ def test_every_way_to_name_the_groups_gives_the_same_table(model, mode):
 
 
 def test_one_against_the_rest_decodes_each_cell_once(model, monkeypatch):
-    decoded, original = [], chunks.Job.chunks
+    decoded, original = [], evaluator.Evaluator.chunks
 
     def counting(job, *arguments):
         decoded.extend(job.rows)
         return original(job, *arguments)
 
-    monkeypatch.setattr(chunks.Job, "chunks", counting)
+    monkeypatch.setattr(evaluator.Evaluator, "chunks", counting)
     model.differential_expression(groupby="cell_type")
     assert sorted(decoded) == list(range(600))
 

@@ -7,7 +7,8 @@ import pytest
 from commands import run
 from scipy import sparse
 
-from jaxscvi import SCVI, datasets, droplets
+from jaxscvi import SCVI, datasets
+from jaxscvi.data import droplets
 
 
 @pytest.fixture(scope="module")

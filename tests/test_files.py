@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 from jaxscvi import SCVI, Files, datasets
-from jaxscvi.data import dataset, stored, stream
-from jaxscvi.fit import feed
-from jaxscvi.fit.placement import Placement
+from jaxscvi.data import dataset, on_disk, stream
+from jaxscvi.train import feed
+from jaxscvi.train.placement import Placement
 
 QUIET = {"enable_progress_bar": False}
 
@@ -23,7 +23,7 @@ QUIET = {"enable_progress_bar": False}
 def small_files_stream(monkeypatch):
     monkeypatch.setattr(stream, "IN_MEMORY_ENTRIES", 0)
     monkeypatch.setattr(feed, "_BUFFER_ENTRIES", 20_000)
-    for module in (stored, dataset):
+    for module in (on_disk, dataset):
         monkeypatch.setattr(module, "BLOCK_ENTRIES", 15_000)
 
 
@@ -109,7 +109,7 @@ def test_memory_does_not_follow_the_size_of_the_counts(write, monkeypatch, tmp_p
     monkeypatch.setattr(feed, "_BUFFER_ENTRIES", 200_000)
     counts = sparse.csr_matrix(np.random.default_rng(0).integers(1, 4, (12_000, 500), np.int8))
     path = write(anndata.AnnData(counts))
-    for module in (stored, dataset):
+    for module in (on_disk, dataset):
         monkeypatch.setattr(module, "BLOCK_ENTRIES", 150_000)
 
     def run():
@@ -130,7 +130,7 @@ def test_expression_is_written_to_disk(model, name, tmp_path):
     options = {"gene_list": ["gene3", "gene1"], "library_size": 1e4, "indices": slice(20, None)}
     for overwrite in (False, True):
         model.write_normalized_expression(tmp_path / name, overwrite=overwrite, **options)
-    written = stored.read_whole(tmp_path / name)
+    written = on_disk.read_whole(tmp_path / name)
     pd.testing.assert_frame_equal(
         written.to_df(), model.get_normalized_expression(**options), check_index_type=False,
         check_column_type=False,
@@ -181,7 +181,7 @@ def test_genes_that_do_not_match(adata, write):
 
 
 def test_a_large_csc_matrix_and_bad_values_name_the_file(adata, write, monkeypatch):
-    monkeypatch.setattr(stored, "MAX_CSC_ENTRIES", 1000)
+    monkeypatch.setattr(on_disk, "MAX_CSC_ENTRIES", 1000)
     with pytest.raises(ValueError, match=r"cells\.h5ad is stored by gene.*tocsr"):
         SCVI(write(anndata.AnnData(adata.X.tocsc())))
     adata.layers["counts"], adata.X = adata.X.copy(), adata.X.toarray()

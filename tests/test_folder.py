@@ -16,7 +16,9 @@ import pytest
 from commands import fails, run
 from scipy import sparse
 
-from jaxscvi import SCVI, datasets, drafts, export
+from jaxscvi import SCVI, datasets
+from jaxscvi.data import writing
+from jaxscvi.support import drafts
 
 MINE = {"notes.txt": b"mine", "labels.csv": b"cell,type\n", "model/README": b"mine too"}
 
@@ -94,7 +96,7 @@ def test_a_full_disk_is_an_error_and_no_crash(limit, streamed, tmp_path):
         try:
             signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
             resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limits[1]))
-            export.write(tmp_path / "a.h5ad", adata, [counts[:100], counts[100:]] * streamed)
+            writing.write(tmp_path / "a.h5ad", adata, [counts[:100], counts[100:]] * streamed)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
             signal.signal(signal.SIGXFSZ, handler)

@@ -12,7 +12,7 @@ import zarr
 from scipy import io, sparse
 
 from jaxscvi import SCVI, datasets
-from jaxscvi.read import cell_table, inputs
+from jaxscvi.cli.read import cell_table, inputs
 
 CLEAN = datasets.pbmc()[:40, :30]
 COUNTS, SYMBOLS, BARCODES = (

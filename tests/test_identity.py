@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxscvi import SCVI, datasets
-from jaxscvi.identity import namesakes
+from jaxscvi.query import namesakes
 
 QUIET = {"enable_progress_bar": False}
 

@@ -5,16 +5,15 @@ import jaxscvi
 
 # From the bottom up. A module may import from its own layer and from those before it.
 LAYERS = [
-    {"drafts", "messages", "logarithms", "processes", "progress"},
-    {"logpmf"},
+    {"support", "__version__"},
+    {"compiler"},
     {"distributions"},
     {"core"},
-    {"data", "device", "store"},
-    {"chunks", "export", "scvi_tools", "droplets"},
-    {"fit", "de", "gene_checks", "identity", "saved", "read", "analysis", "metrics", "pl"},
-    {"mapping", "report"},
+    {"data"},
+    {"evaluate", "saving", "metrics", "pl"},
+    {"train", "de", "query", "report"},
     {"model", "datasets"},
-    {"__init__", "__version__"},
+    {"__init__"},
     {"cli"},
 ]
 
@@ -29,3 +28,8 @@ def test_imports_point_down():
                 for alias in node.names:
                     imported = f"{node.module}.{alias.name}".split(".")[1]
                     assert height[imported] <= height[own], f"{path.name} imports {imported}"
+
+
+def test_only_public_modules_lie_at_the_top():
+    loose = {path.stem for path in Path(jaxscvi.__file__).parent.glob("*.py")}
+    assert loose - {"__init__"} <= set(jaxscvi.__all__)

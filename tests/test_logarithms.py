@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxscvi.logarithms import log, log1p
+from jaxscvi.compiler.logarithms import log, log1p
 
 # About one float32 in a thousand, from the least normal one to the largest.
 POSITIVE = np.arange(0x00800000, 0x7F800000, 1009, dtype=np.int32).view(np.float32)

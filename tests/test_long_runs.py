@@ -19,7 +19,7 @@ from anndata import AnnData
 
 from jaxscvi import SCVI
 from jaxscvi.data import stream
-from jaxscvi.fit import feed
+from jaxscvi.train import feed
 
 QUIET = {"enable_progress_bar": False}
 

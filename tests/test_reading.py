@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from scipy import io, sparse
 
 from jaxscvi import SCVI
-from jaxscvi.read import cell_table, inputs
+from jaxscvi.cli.read import cell_table, inputs
 
 GENES = ["NA", "nan", "1-Mar", "ACTB", "5'UTR, x"]
 CELLS = ["AAACCTGAGAAG-1", "AAACCTGAGCCT-1", "TTTGTCATCTTG-1"]

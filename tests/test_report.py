@@ -8,8 +8,8 @@ import pytest
 from matplotlib.figure import Figure
 from sklearn.metrics import adjusted_rand_score
 
-from jaxscvi import SCVI, analysis, datasets, metrics, pl
-from jaxscvi.report import findings
+from jaxscvi import SCVI, datasets, metrics, pl
+from jaxscvi.report import analysis, findings
 
 QUIET = {"enable_progress_bar": False}
 MARKUP = "<img src=x onerror=alert(1)>$\\frac$"

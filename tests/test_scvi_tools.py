@@ -12,7 +12,7 @@ import pytest
 from scipy import stats
 
 from jaxscvi import SCANVI, SCVI
-from jaxscvi.scvi_tools import archive
+from jaxscvi.saving.scvi_tools import archive
 
 FOLDER = Path(__file__).parent / "saved" / "scvi-tools"
 RECORDED = dict(np.load(FOLDER / "outputs.npz"))

@@ -13,8 +13,9 @@ from scipy import sparse
 from sklearn.cluster import KMeans
 from sklearn.metrics import adjusted_rand_score
 
-from jaxscvi import SCVI, core, datasets, device
-from jaxscvi.fit import feed
+from jaxscvi import SCVI, core, datasets
+from jaxscvi.support import device
+from jaxscvi.train import feed
 
 
 def losses(model, name="elbo_train"):
@@ -94,13 +95,13 @@ def test_early_stopping_keeps_the_best_epoch(adata):
 
 
 def test_ctrl_c_keeps_the_model_so_far(adata, monkeypatch, caplog):
-    legs = feed.Feed.legs
+    legs = feed.Feed.scans
 
     def interrupted(*arguments):
         yield from itertools.islice(legs(*arguments), 3)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(feed.Feed, "legs", interrupted)
+    monkeypatch.setattr(feed.Feed, "scans", interrupted)
     model = SCVI(adata, batch_key="batch")
     model.train(5)
     assert len(losses(model)) == 2
@@ -116,7 +117,7 @@ def test_a_non_finite_loss_names_the_step_and_keeps_good_parameters(adata):
 
 
 def test_streaming_gives_the_parameters_of_resident_data(adata, train, monkeypatch):
-    monkeypatch.setattr(feed, "_LEG_ENTRIES", 3 * 128 * 100)
+    monkeypatch.setattr(feed, "_SCAN_ENTRIES", 3 * 128 * 100)
     resident = train(adata)
     monkeypatch.setattr(device, "dense_budget", lambda: 0)
     chex.assert_trees_all_close(train(adata).variables, resident.variables, atol=1e-5)
@@ -124,7 +125,7 @@ def test_streaming_gives_the_parameters_of_resident_data(adata, train, monkeypat
 
 def test_counts_past_the_budget_are_never_dense_as_a_whole(monkeypatch):
     monkeypatch.setattr(device, "dense_budget", lambda: 2**20)
-    monkeypatch.setattr(feed, "_LEG_ENTRIES", 2**20)
+    monkeypatch.setattr(feed, "_SCAN_ENTRIES", 2**20)
     counts = sparse.random_array((40_000, 1000), density=0.004, rng=0, format="csr").ceil()
     model = SCVI(AnnData(counts), n_hidden=8, gene_likelihood="poisson")
     model.train(1, enable_progress_bar=False)  # Compiling takes memory of its own.

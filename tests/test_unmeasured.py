@@ -12,8 +12,8 @@ from numpyro.infer.util import log_density
 from scipy import stats
 
 from jaxscvi import SCVI, Files, core
+from jaxscvi.cli.read import inputs
 from jaxscvi.data.panels import Panels
-from jaxscvi.read import inputs
 
 QUIET = {"enable_progress_bar": False}
 LOST = [f"gene{i}" for i in range(0, 100, 5)]

@@ -21,11 +21,11 @@ if "port" in job:
     )
 
 from jaxscvi import SCVI  # noqa: E402
-from jaxscvi.data import stored, stream  # noqa: E402
-from jaxscvi.fit import feed  # noqa: E402
+from jaxscvi.data import on_disk, stream  # noqa: E402
+from jaxscvi.train import feed  # noqa: E402
 
 stream.IN_MEMORY_ENTRIES, feed._BUFFER_ENTRIES = job["in_memory"], 20_000
-rows_read, spans, fsync, n_writes = [], stored.StoredMatrix.spans, os.fsync, []
+rows_read, spans, fsync, n_writes = [], on_disk.StoredMatrix.spans, os.fsync, []
 
 
 def counted_spans(matrix, rows):
@@ -40,7 +40,7 @@ def fatal_fsync(descriptor):
     fsync(descriptor)
 
 
-stored.StoredMatrix.spans, os.fsync = counted_spans, fatal_fsync
+on_disk.StoredMatrix.spans, os.fsync = counted_spans, fatal_fsync
 model = SCVI(job["file"], batch_key="batch")
 model.train(3, enable_progress_bar=False, **job["train"])
 model.save(job["out"])

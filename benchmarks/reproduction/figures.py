@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 from scipy.cluster import hierarchy
 
-from jaxscvi import analysis, pl
+from jaxscvi import pl
+from jaxscvi.report import analysis
 from reproduction import experiments
 from reproduction.fits import CONTRASTS, Fits
 

@@ -33,7 +33,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     try:
-        from jaxscvi.cli import apply, fit  # After parsing, so that --help is quick.
+        from jaxscvi.cli import (
+            apply,  # After parsing, so that --help is quick.
+            fit,  # After parsing, so that --help is quick.
+        )
 
         commands = {"fit": fit, "demo": fit, "embed": apply, "de": apply, "annotate": apply}
         getattr(commands[arguments.command], arguments.command)(arguments)

@@ -9,15 +9,16 @@ import numpy as np
 import pandas as pd
 from anndata.utils import make_index_unique
 
-from jaxscvi import mapping, saved
 from jaxscvi.cli import folder, steps
+from jaxscvi.cli.read.inputs import Inputs, kind_of
 from jaxscvi.core.novelty import UNLIKE
 from jaxscvi.data.columns import column, read_labels
 from jaxscvi.data.dataset import Dataset
+from jaxscvi.data.on_disk import layers_of
 from jaxscvi.data.schema import QUERY_KEY, Schema
-from jaxscvi.data.stored import layers_of
 from jaxscvi.model import SCANVI, SCVI
-from jaxscvi.read.inputs import Inputs, kind_of
+from jaxscvi.query import mapping
+from jaxscvi.saving import saved_model
 
 logger = logging.getLogger("jaxscvi")
 
@@ -92,7 +93,7 @@ def _write_embedding(
 
 def _apply(arguments: argparse.Namespace, results: folder.Results) -> _Applied:
     """Put the model on the inputs. It is adapted first, if their batches are new."""
-    reference = saved.load(arguments.model, {})
+    reference = saved_model.load(arguments.model, {})
     schema, kind = reference.schema, SCANVI if reference.schema.labels else SCVI
     if arguments.command == "annotate" and not schema.labels:
         raise ValueError(f"{arguments.model} knows no labels. Make one with fit --labels-key.")

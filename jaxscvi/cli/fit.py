@@ -14,19 +14,19 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
-from jaxscvi import analysis, datasets
+from jaxscvi import datasets
 from jaxscvi.cli import folder, steps
 from jaxscvi.cli.arguments import parser
+from jaxscvi.cli.read.inputs import Inputs
 from jaxscvi.data.checks import genes_to_model
 from jaxscvi.data.columns import column, read_labels
 from jaxscvi.data.fields import Fields
 from jaxscvi.data.files import Source
 from jaxscvi.data.joining import with_numbered_batches_apart
 from jaxscvi.data.labels import learn_labels
-from jaxscvi.messages import require_whole, some
 from jaxscvi.model import SCANVI, SCVI
-from jaxscvi.read.inputs import Inputs
-from jaxscvi.report import page
+from jaxscvi.report import analysis, page
+from jaxscvi.support.messages import require_whole, some
 
 logger = logging.getLogger("jaxscvi")
 _NAMES = (folder.MODEL, folder.RESULT, "markers.csv", folder.REPORT)

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import h5py
 
-from jaxscvi import drafts, store
-from jaxscvi.messages import some
+from jaxscvi.saving import manifest
+from jaxscvi.support import drafts
+from jaxscvi.support.messages import some
 
 MODEL, RESULT, REPORT, DE = "model", "result.h5ad", "report.html", "de.csv"
 # How each text file that a command writes is told from a user's of the same name. A table that
@@ -80,7 +81,7 @@ class Results:
         self.reserve()  # The user may have put a file there in the meantime.
         stale = [Path(name) for name in self._replaced if name != MODEL]
         if MODEL in self._replaced:
-            stale += [MODEL / name for name in store.files(self._folder / MODEL)]
+            stale += [MODEL / name for name in manifest.files(self._folder / MODEL)]
         self._draft.publish(stale)
 
 
@@ -107,7 +108,7 @@ def _earlier_results(folder: Path) -> list[str]:
 def _is_result(path: Path) -> bool:
     try:
         if path.name == MODEL:  # Formats 1 and 2 do not say.
-            return b'"by_command": false' not in (path / store.MANIFEST).read_bytes()
+            return b'"by_command": false' not in (path / manifest.MANIFEST).read_bytes()
         if path.name == RESULT:
             with h5py.File(path, locking=False) as file:  # A notebook may have it open.
                 return "uns/jaxscvi" in file
@@ -121,5 +122,5 @@ def _is_result(path: Path) -> bool:
 def _is_taken(path: Path) -> bool:
     """A model's files can join other files of the user's in their folder."""
     if path.name == MODEL and path.is_dir() and not path.is_symlink():
-        path /= store.MANIFEST
+        path /= manifest.MANIFEST
     return path.is_symlink() or path.exists()

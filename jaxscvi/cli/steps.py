@@ -10,11 +10,12 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from jaxscvi import droplets, saved
+from jaxscvi.cli.read import cell_table, inputs
+from jaxscvi.data import droplets
 from jaxscvi.data.columns import read_labels
 from jaxscvi.data.features import is_gene
-from jaxscvi.read import cell_table, inputs
 from jaxscvi.report.page import versions
+from jaxscvi.saving import saved_model
 
 logger = logging.getLogger("jaxscvi")
 DROPLET_KEY = "empty_droplet"
@@ -114,7 +115,7 @@ def train(model: Any, **options: Any) -> None:
 
 def write_model(model: Any, path: Path) -> None:
     """Save `model` as a command's result, which a later run may replace."""
-    saved.save(path, model.contents, overwrite=False, by_command=True)
+    saved_model.save(path, model.contents, overwrite=False, by_command=True)
 
 
 def write_table(table: pd.DataFrame, path: Path, index_label: str) -> None:

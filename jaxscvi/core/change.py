@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxscvi.logarithms import log1p
+from jaxscvi.compiler.logarithms import log1p
 
 _LARGEST_LFC = 10.0
 _STEP = 0.02

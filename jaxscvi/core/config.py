@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from jaxscvi.messages import require_between, require_choice, require_whole
+from jaxscvi.support.messages import require_between, require_choice, require_whole
 
 NORM_PLACES = ("encoder", "decoder", "both", "none")
 

@@ -7,9 +7,9 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 
+from jaxscvi.compiler.hashed_noise import fan_in_uniform
 from jaxscvi.core.config import Config
 from jaxscvi.core.networks import LEAST_VARIANCE, HiddenLayers, Network
-from jaxscvi.core.noise import fan_in_uniform
 
 CLASSIFICATION_WEIGHT = 50.0
 

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
 
+from jaxscvi.compiler.hashed_noise import dropout, fan_in_uniform
 from jaxscvi.core.config import Config
-from jaxscvi.core.noise import dropout, fan_in_uniform
 
 # Covariate weights learn this many times faster, so that they, and not z, take up batch effects.
 COVARIATE_GAIN = 10.0

@@ -5,8 +5,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxscvi.compiler.hashed_noise import fan_in_uniform
 from jaxscvi.core.config import Config
-from jaxscvi.core.noise import fan_in_uniform
 
 
 class GeneOffsets(nn.Module):

@@ -93,7 +93,7 @@ def train_step(state: TrainState, cells: Cells) -> tuple[TrainState, StepInfo]:
 
     Returns
     -------
-    The next state, and the minibatch's figures before the step.
+    The next state, and the minibatch's metrics before the step.
     """
     key, sample_key, dropout_key = jax.random.split(state.key, 3)
     kl_weight = jnp.minimum((state.step + 1) / jnp.maximum(state.kl_warmup_steps, 1), 1)
@@ -149,6 +149,6 @@ def train_epoch(state: TrainState, cells: Cells, order: Array) -> tuple[TrainSta
 
     Returns
     -------
-    The last state, and each step's figures, of shape (steps,).
+    The last state, and each step's metrics, of shape (steps,).
     """
     return jax.lax.scan(lambda state, rows: train_step(state, cells.take(rows)), state, order)

@@ -10,15 +10,15 @@ import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
 
+from jaxscvi.compiler.hashed_noise import dropout
+from jaxscvi.compiler.logarithms import log1p
 from jaxscvi.core.cells import Cells, covariate_matrix, only_measured
 from jaxscvi.core.config import Config
 from jaxscvi.core.labels import LabelPrior
 from jaxscvi.core.networks import Decoder, Encoder, ScviToolsEncoder, StandardNormal
-from jaxscvi.core.noise import dropout
 from jaxscvi.core.offsets import GeneOffsets
 from jaxscvi.core.query import QueryWeights
 from jaxscvi.distributions import ZINB, NegativeBinomial
-from jaxscvi.logarithms import log1p
 
 Variables = dict[str, Any]
 

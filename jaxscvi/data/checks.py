@@ -9,7 +9,7 @@ from jaxscvi.data.dataset import Dataset
 from jaxscvi.data.features import is_gene
 from jaxscvi.data.files import Source
 from jaxscvi.data.panels import Panels
-from jaxscvi.messages import some
+from jaxscvi.support.messages import some
 
 logger = logging.getLogger("jaxscvi")
 _LEAST_EMPTY_BATCH = 10

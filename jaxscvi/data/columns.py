@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxscvi.messages import not_found
+from jaxscvi.support.messages import not_found
 
 
 def label_of(value: Any) -> str:

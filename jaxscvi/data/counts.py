@@ -9,7 +9,7 @@ from anndata import AnnData
 from scipy import sparse
 
 from jaxscvi.data.normalised import describe_normalisation
-from jaxscvi.messages import not_found
+from jaxscvi.support.messages import not_found
 
 BLOCK_ENTRIES = 2**22
 SAMPLED_CELLS = 300

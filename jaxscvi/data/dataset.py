@@ -10,11 +10,11 @@ import numpy as np
 import pandas as pd
 from scipy.sparse import csr_array
 
-from jaxscvi import progress
 from jaxscvi.core import Cells
 from jaxscvi.data.counts import BLOCK_ENTRIES, CellFacts
 from jaxscvi.data.panels import Panels
 from jaxscvi.data.stream import StreamedCounts
+from jaxscvi.support import progress
 
 
 @dataclass(frozen=True, eq=False)

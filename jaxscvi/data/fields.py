@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Self
 
 from jaxscvi.data.files import Source
-from jaxscvi.messages import require_choice
+from jaxscvi.support.messages import require_choice
 
 RECORDED: Any = ...  # The default of an argument that `setup_anndata` may have set.
 _UNS_KEY = "jaxscvi_setup"

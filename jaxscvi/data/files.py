@@ -10,9 +10,9 @@ import pandas as pd
 from anndata import AnnData
 
 from jaxscvi.data.joining import join, short_names
+from jaxscvi.data.on_disk import read_annotations, read_genes
 from jaxscvi.data.select import cell_positions, gene_positions
-from jaxscvi.data.stored import read_annotations, read_genes
-from jaxscvi.messages import some
+from jaxscvi.support.messages import some
 
 Paths = str | PathLike[str] | Sequence[str | PathLike[str]]
 

@@ -12,7 +12,7 @@ from anndata.utils import make_index_unique
 
 from jaxscvi.data.columns import read_labels
 from jaxscvi.data.panels import Panels
-from jaxscvi.messages import some
+from jaxscvi.support.messages import some
 
 logger = logging.getLogger("jaxscvi")
 _EXTENSION = re.compile(r"\.(h5ad|zarr|h5|hdf5|mtx|csv|tsv|txt|tab)(\.gz)?$", re.IGNORECASE)

@@ -7,7 +7,7 @@ import pandas as pd
 
 from jaxscvi.data.columns import read_labels
 from jaxscvi.data.fields import Fields
-from jaxscvi.messages import some
+from jaxscvi.support.messages import some
 
 logger = logging.getLogger("jaxscvi")
 MAX_LABELS = 1000

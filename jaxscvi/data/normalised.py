@@ -28,21 +28,21 @@ def describe_normalisation(sample: csr_array) -> str | None:
     # Taking ambient RNA out moves a count of 1 down a little, and never up.
     near_one = np.histogram(values, [0.75, 1.001, 1.3])[0]
     ends_at_one = near_one[0] > max(3 * near_one[1], len(values) / 50)
-    units = _units(cells)
-    if _equal_totals(cells) or len(set(units)) > max(2, len(units) / 10):
+    ones = _values_of_one_count(cells)
+    if _equal_totals(cells) or len(set(ones)) > max(2, len(ones) / 10):
         return "normalised for depth"
-    if not units and mostly_fractions and _own_value_of_one(cells):
+    if not ones and mostly_fractions and _own_value_of_one(cells):
         return "normalised"
-    if values.max() < _LARGEST_LOG and not units:
+    if values.max() < _LARGEST_LOG and not ones:
         for undo in _UNDO_LOG:
             undone = [undo(cell) for cell in cells]
             linear = csr_array((undo(values), sample.indices, sample.indptr), sample.shape)
             has_factors = not ends_at_one and _cells_have_own_factors(linear)
-            if _equal_totals(undone) or _units(undone) or has_factors:
+            if _equal_totals(undone) or _values_of_one_count(undone) or has_factors:
                 return "log-normalised"
         if mostly_fractions and _deeper_cells_are_lower(cells):
             return "log-normalised"
-    if not units and fractions.mean() > 0.1 and _units([cell**2 for cell in cells]):
+    if not ones and fractions.mean() > 0.1 and _values_of_one_count([cell**2 for cell in cells]):
         return "like square roots"
     if _equal_gene_spreads(sample):
         return "scaled"
@@ -129,16 +129,16 @@ def _equal_totals(cells: list[np.ndarray]) -> bool:
     return len(cells) > 2 and bool(np.ptp(totals) < 1e-3 * totals.mean())
 
 
-def _units(cells: list[np.ndarray]) -> list[float]:
+def _values_of_one_count(cells: list[np.ndarray]) -> list[float]:
     """Each cell's smallest value, if in most cells the rest are whole multiples of it."""
-    units, informative = [], 0
+    ones, informative = [], 0
     for cell in cells:
         multiples = np.unique(cell) / cell.min()
         multiples = multiples[multiples < 200]  # Rounding blurs larger ones.
         informative += len(multiples) > 2
         if len(multiples) > 2 and np.abs(multiples - np.rint(multiples)).max() < 0.01:
-            units.append(cell.min())
-    return units if len(units) > informative / 2 else []
+            ones.append(cell.min())
+    return ones if len(ones) > informative / 2 else []
 
 
 def _own_value_of_one(cells: list[np.ndarray]) -> bool:

@@ -20,7 +20,7 @@ from jaxscvi.data.files import Files, Source
 from jaxscvi.data.panels import Panels
 from jaxscvi.data.select import match_genes
 from jaxscvi.data.stream import StreamedCounts
-from jaxscvi.messages import require_choice, some
+from jaxscvi.support.messages import require_choice, some
 
 MAX_LEVELS = 10_000
 # The column that tells queries from a reference that had no batch column.

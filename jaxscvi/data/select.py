@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxscvi.messages import not_found, some
+from jaxscvi.support.messages import not_found, some
 
 
 def cell_positions(selection: Any, names: pd.Index, argument: str = "indices") -> np.ndarray:

@@ -6,10 +6,10 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from jaxscvi import processes, progress
 from jaxscvi.data.counts import CellFacts, check_values, checksum, pick_columns, where_counts_are
 from jaxscvi.data.files import Files
-from jaxscvi.data.stored import StoredMatrix, first_cells
+from jaxscvi.data.on_disk import StoredMatrix, first_cells
+from jaxscvi.support import processes, progress
 
 # Counts with no more non-zeros than this, which take 256 MiB, are simply kept in memory.
 IN_MEMORY_ENTRIES = 2**25

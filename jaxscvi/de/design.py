@@ -1,4 +1,4 @@
-"""How the units of one comparison are weighed when cells are the replicates: by shared batch."""
+"""How pseudobulks are weighed when cells are the replicates: by shared batch."""
 
 from typing import NamedTuple
 
@@ -6,11 +6,11 @@ import numpy as np
 
 from jaxscvi.de.groups import Comparison
 from jaxscvi.de.sums import Sums
-from jaxscvi.messages import some
+from jaxscvi.support.messages import some
 
 
-class Units(NamedTuple):
-    """The group, batch, sample and panel that the cells of each unit share: codes (units,)."""
+class Pseudobulks(NamedTuple):
+    """The codes that all the cells of a pseudobulk share, each of shape (pseudobulks,)."""
 
     group: np.ndarray
     batch: np.ndarray
@@ -23,17 +23,19 @@ class Untestable(ValueError):
 
 
 class Side(NamedTuple):
-    """One group's merged units, and their shares in its mean: shape (units, 1), summing to 1."""
+    """One group's pseudobulks, and their shares in its mean: a column that sums to 1."""
 
     sums: Sums
     shares: np.ndarray
 
 
 def require_shared_batch(
-    comparison: Comparison, units: Units, batch_names: list[str]
+    comparison: Comparison, pseudobulks: Pseudobulks, batch_names: list[str]
 ) -> np.ndarray:
     """The codes of the batches that hold cells of both sides."""
-    first, second = (np.unique(units.batch[side]) for side in comparison.sides(units.group))
+    first, second = (
+        np.unique(pseudobulks.batch[side]) for side in comparison.sides(pseudobulks.group)
+    )
     shared = np.intersect1d(first, second)
     if not len(shared):
         places = [some(batch_names[code] for code in codes) for codes in (first, second)]
@@ -54,12 +56,12 @@ def confounded(comparison: Comparison, reason: str) -> Untestable:
 
 
 def by_batch(
-    comparison: Comparison, units: Units, sums: Sums, batch_names: list[str]
+    comparison: Comparison, pseudobulks: Pseudobulks, sums: Sums, batch_names: list[str]
 ) -> tuple[Side, Side]:
     """Give each shared batch one weight on both sides, as Mantel and Haenszel do."""
-    shared = require_shared_batch(comparison, units, batch_names)
+    shared = require_shared_batch(comparison, pseudobulks, batch_names)
     first, second = (
-        sums.merge(side, units.batch, shared) for side in comparison.sides(units.group)
+        sums.merge(side, pseudobulks.batch, shared) for side in comparison.sides(pseudobulks.group)
     )
     weights = first.w * second.w / (first.w + second.w)
     return Side(first, weights / weights.sum()), Side(second, weights / weights.sum())

@@ -1,4 +1,4 @@
-"""From weighed units to each group's mean and its uncertainty."""
+"""From weighed pseudobulks to each group's mean and its uncertainty."""
 
 import numpy as np
 from scipy.special import fdtri

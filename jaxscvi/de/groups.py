@@ -8,7 +8,7 @@ import pandas as pd
 
 from jaxscvi.data.columns import label_of, read_labels
 from jaxscvi.data.select import cell_positions
-from jaxscvi.messages import not_found
+from jaxscvi.support.messages import not_found
 
 logger = logging.getLogger("jaxscvi")
 

@@ -1,4 +1,4 @@
-"""How the units of one comparison are weighed when samples are the replicates."""
+"""How the pseudobulks of one comparison are weighed when samples are the replicates."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ import numpy as np
 from scipy.sparse.csgraph import connected_components
 
 from jaxscvi.core.statistics import indicator
-from jaxscvi.de.design import Side, Units, Untestable, confounded
+from jaxscvi.de.design import Pseudobulks, Side, Untestable, confounded
 from jaxscvi.de.groups import Comparison
 from jaxscvi.de.sums import Sums
 
@@ -47,16 +47,18 @@ def _without_batch_effects(sums: Sums, row: np.ndarray, batch: np.ndarray) -> Su
 
 
 def _rows(
-    comparison: Comparison, units: Units, sums: Sums
+    comparison: Comparison, pseudobulks: Pseudobulks, sums: Sums
 ) -> tuple[Sums, np.ndarray, np.ndarray, np.ndarray]:
     """A row per side and sample: its sums, whether it is on side 1, its sample, and its block.
 
     A block is a set of linked batches. Rows can be compared within one, and not between two.
     """
-    first, second = comparison.sides(units.group)
+    first, second = comparison.sides(pseudobulks.group)
     chosen = first | second
     keys, merged = np.unique(
-        np.stack([second, units.sample, units.batch])[:, chosen], axis=1, return_inverse=True
+        np.stack([second, pseudobulks.sample, pseudobulks.batch])[:, chosen],
+        axis=1,
+        return_inverse=True,
     )
     sums = sums.take(chosen).sum_by(merged.ravel(), keys.shape[1])
     (side, sample), row = np.unique(keys[:2], axis=1, return_inverse=True)
@@ -74,9 +76,11 @@ def _rows(
     return sums.sum_by(row[kept], len(sample)), side == 0, sample, block
 
 
-def by_sample(comparison: Comparison, units: Units, sums: Sums) -> tuple[Side, Side, Replicates]:
+def by_sample(
+    comparison: Comparison, pseudobulks: Pseudobulks, sums: Sums
+) -> tuple[Side, Side, Replicates]:
     """Weigh samples by the least-squares contrast of the groups, given batches and pairing."""
-    rows, is_first, sample, block = _rows(comparison, units, sums)
+    rows, is_first, sample, block = _rows(comparison, pseudobulks, sums)
     first, second = rows.take(is_first), rows.take(~is_first)
     samples = sample[is_first], sample[~is_first]
     n_pairs, fewest = len(np.intersect1d(*samples)), min(map(len, samples))

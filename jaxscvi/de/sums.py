@@ -5,15 +5,16 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from jaxscvi import core, device
-from jaxscvi.chunks import Job
+from jaxscvi import core
 from jaxscvi.core.statistics import add_by_code, indicator
+from jaxscvi.evaluate.evaluator import Evaluator
+from jaxscvi.support import device
 
 
 class Sums(NamedTuple):
-    """Sums over the cells of each unit, with `y = x / depth` and a weight `w` per cell.
+    """Sums over the cells of each pseudobulk, with `y = x / depth` and a weight `w` per cell.
 
-    Each has shape (units, 1) or (units, genes). Units merge by adding.
+    Each has shape (pseudobulks, 1) or (pseudobulks, genes). Pseudobulks merge by adding.
     """
 
     n: np.ndarray
@@ -27,12 +28,12 @@ class Sums(NamedTuple):
     model_square: np.ndarray
 
     def merge(self, chosen: np.ndarray, labels: np.ndarray, wanted: np.ndarray) -> "Sums":
-        """For each label in `wanted`, the sum of the `chosen` units that carry it."""
+        """For each label in `wanted`, the sum of the `chosen` pseudobulks that carry it."""
         members = sparse.csr_array(chosen & (labels == wanted[:, None]), dtype=float)
         return Sums(*(members @ sums for sums in self))
 
     def take(self, chosen: np.ndarray) -> "Sums":
-        """The `chosen` units."""
+        """The `chosen` pseudobulks."""
         return Sums(*(sums[chosen] for sums in self))
 
     def on_genes(self, genes: np.ndarray) -> "Sums":
@@ -40,7 +41,7 @@ class Sums(NamedTuple):
         return Sums(*(sums[:, genes] if sums.shape[1] == len(genes) else sums for sums in self))
 
     def sum_by(self, codes: np.ndarray, n_codes: int) -> "Sums":
-        """The units added up by their `codes`."""
+        """The pseudobulks added up by their `codes`."""
         return Sums(*(indicator(codes, n_codes) @ sums for sums in self))
 
     @property
@@ -55,25 +56,27 @@ class Sums(NamedTuple):
         return np.maximum(squares, 0) / self.w**2 * self.n / np.maximum(self.n - 1, 1)
 
 
-def sum_units(job: Job, units: np.ndarray) -> Sums:
-    """Decode each cell of `job` once, and sum its counts and its moments into its unit."""
-    n_units, n_genes = units.max() + 1, job.vae.config.n_genes
-    device.require_memory((int(n_units), n_genes), 5 * 8 * 2, "Compare fewer groups in one call.")
-    depth = job.data.shared_totals[job.rows].astype(float)
-    if job.vae.config.library == "size_factor":
-        size_factors = job.data.covariates.size_factor[job.rows]
+def sum_pseudobulks(evaluator: Evaluator, pseudobulks: np.ndarray) -> Sums:
+    """Decode each cell once, and sum its counts and its moments into its pseudobulk."""
+    n_pseudobulks, n_genes = pseudobulks.max() + 1, evaluator.vae.config.n_genes
+    device.require_memory(
+        (int(n_pseudobulks), n_genes), 5 * 8 * 2, "Compare fewer groups in one call."
+    )
+    depth = evaluator.data.shared_totals[evaluator.rows].astype(float)
+    if evaluator.vae.config.library == "size_factor":
+        size_factors = evaluator.covariates.size_factor
         depth = size_factors * (depth.sum() / size_factors.sum(dtype=float))
     # Between equal weights, which suit abundant genes, and weights by depth, which suit rare ones.
     w = depth / (depth + np.median(depth))
 
-    wy, wwy, wwyy, model_mean, model_square = np.zeros((5, n_units, n_genes))
-    for place, (mean, square) in job.chunks(core.count_moments):
-        add_by_code(model_mean, units[place], mean, w[place] / depth[place])
-        add_by_code(model_square, units[place], square, w[place] / depth[place] ** 2)
-    for place, x in job.data.blocks(job.rows, "Summing counts"):
-        add_by_code(wy, units[place], x, w[place] / depth[place])
-        add_by_code(wwy, units[place], x, w[place] ** 2 / depth[place])
-        add_by_code(wwyy, units[place], x.power(2), (w[place] / depth[place]) ** 2)
+    wy, wwy, wwyy, model_mean, model_square = np.zeros((5, n_pseudobulks, n_genes))
+    for place, (mean, square) in evaluator.chunks(core.count_moments):
+        add_by_code(model_mean, pseudobulks[place], mean, w[place] / depth[place])
+        add_by_code(model_square, pseudobulks[place], square, w[place] / depth[place] ** 2)
+    for place, x in evaluator.data.blocks(evaluator.rows, "Summing counts"):
+        add_by_code(wy, pseudobulks[place], x, w[place] / depth[place])
+        add_by_code(wwy, pseudobulks[place], x, w[place] ** 2 / depth[place])
+        add_by_code(wwyy, pseudobulks[place], x.power(2), (w[place] / depth[place]) ** 2)
     by_cell = (np.ones_like(w), w, w**2, w**2 / depth)
-    weights = (np.bincount(units, values)[:, None] for values in by_cell)
+    weights = (np.bincount(pseudobulks, values)[:, None] for values in by_cell)
     return Sums._make([*weights, wy, wwy, wwyy, model_mean, model_square])

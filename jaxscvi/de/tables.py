@@ -10,15 +10,17 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit
 
-from jaxscvi import core, device
-from jaxscvi.chunks import Job
+from jaxscvi import core
 from jaxscvi.core.statistics import indicator
 from jaxscvi.data.schema import Schema
 from jaxscvi.de import design, evidence
+from jaxscvi.de.design import Pseudobulks
 from jaxscvi.de.groups import Comparison
 from jaxscvi.de.samples import by_sample
-from jaxscvi.de.sums import Sums, sum_units
-from jaxscvi.messages import require_between, require_choice, require_whole, some
+from jaxscvi.de.sums import Sums, sum_pseudobulks
+from jaxscvi.evaluate.evaluator import Evaluator
+from jaxscvi.support import device
+from jaxscvi.support.messages import require_between, require_choice, require_whole, some
 
 logger = logging.getLogger("jaxscvi")
 Columns = dict[str, np.ndarray]
@@ -51,7 +53,7 @@ class Test:
 
 
 def table(
-    job: Job,
+    evaluator: Evaluator,
     schema: Schema,
     groups: np.ndarray,
     samples: np.ndarray,
@@ -59,16 +61,16 @@ def table(
     test: Test,
     key: Any,
 ) -> pd.DataFrame:
-    """A row per gene and comparison. `groups` and `samples` hold a code for each row of `job`."""
-    batches, batch_names = _strata(job, schema, test)
-    cells = design.Units(groups, batches, samples, job.data.panels.codes[job.rows])
+    """A row per gene and comparison. `groups` and `samples` hold a code for each cell."""
+    batches, batch_names = _strata(evaluator, schema, test)
+    cells = Pseudobulks(groups, batches, samples, evaluator.data.panels.codes[evaluator.rows])
     if test.mode == "change":
-        results = _change(job, cells, comparisons, test, batch_names)
+        results = _change(evaluator, cells, comparisons, test, batch_names)
     else:
-        results = _vanilla(job, cells, comparisons, test, batch_names, key)
+        results = _vanilla(evaluator, cells, comparisons, test, batch_names, key)
     frames = []
     for comparison, columns, raw in zip(
-        comparisons, results, _raw_columns(job, cells, comparisons), strict=True
+        comparisons, results, _raw_columns(evaluator, cells, comparisons), strict=True
     ):
         frame = pd.DataFrame(columns | raw, index=schema.genes)
         if (untested := frame.bayes_factor.isna()).any():
@@ -97,12 +99,12 @@ def table(
     return pd.concat(frames)
 
 
-def _strata(job: Job, schema: Schema, test: Test) -> tuple[np.ndarray, list[str]]:
+def _strata(evaluator: Evaluator, schema: Schema, test: Test) -> tuple[np.ndarray, list[str]]:
     """The code of the batch that each cell is compared within, and the names of those batches.
 
     Where cells are the replicates, categorical covariates divide the batches further.
     """
-    covariates = job.data.covariates.take(job.rows)
+    covariates = evaluator.covariates
     if not test.batch_correction:
         return np.zeros_like(covariates.batch), ["all"]
     if covariates.categorical is None or test.mode == "vanilla" or test.sample_key is not None:
@@ -128,13 +130,20 @@ def calls(proba_not_de: np.ndarray, fdr_target: float) -> np.ndarray:
 
 
 def _change(
-    job: Job, cells: design.Units, comparisons: list[Comparison], test: Test, batch_names: list[str]
+    evaluator: Evaluator,
+    cells: Pseudobulks,
+    comparisons: list[Comparison],
+    test: Test,
+    batch_names: list[str],
 ) -> Iterator[Columns]:
-    distinct, unit_of_cell = np.unique(np.stack(cells), axis=1, return_inverse=True)
+    distinct, pseudobulk_of_cell = np.unique(np.stack(cells), axis=1, return_inverse=True)
     fold_changes = device.tuned(core.fold_changes, device.current().platform)
-    units, sums = design.Units(*distinct), sum_units(job, unit_of_cell.ravel())
+    pseudobulks, sums = (
+        Pseudobulks(*distinct),
+        sum_pseudobulks(evaluator, pseudobulk_of_cell.ravel()),
+    )
     for comparison in comparisons:
-        found, tested = _evidence(job, comparison, units, sums, test, batch_names)
+        found, tested = _evidence(evaluator, comparison, pseudobulks, sums, test, batch_names)
         changes = fold_changes(jax.tree.map(np.float32, found), float(test.delta))
         columns = {name: np.asarray(values, float) for name, values in changes._asdict().items()}
         proba_de, proba_not_de = columns.pop("proba_de"), columns.pop("proba_not_de")
@@ -152,29 +161,29 @@ def _change(
 
 
 def _evidence(
-    job: Job,
+    evaluator: Evaluator,
     comparison: Comparison,
-    units: design.Units,
+    pseudobulks: Pseudobulks,
     sums: Sums,
     test: Test,
     batch_names: list[str],
 ) -> tuple[core.Evidence, np.ndarray]:
-    """Each gene's evidence from the units that measured it, and the mask of those that have any."""
+    """Each gene's evidence from the cells that measured it, and the mask of genes that have any."""
 
-    def compare(units: design.Units, sums: Sums, report: bool) -> core.Evidence:
+    def compare(pseudobulks: Pseudobulks, sums: Sums, report: bool) -> core.Evidence:
         if test.sample_key is None:
-            sides = design.by_batch(comparison, units, sums, batch_names)
+            sides = design.by_batch(comparison, pseudobulks, sums, batch_names)
             if report:
-                _report_unused_cells(comparison, units, sums, sides)
+                _report_unused_cells(comparison, pseudobulks, sums, sides)
             found = evidence.from_cells(*sides)
         else:
-            found = evidence.from_samples(*by_sample(comparison, units, sums))
-        return found if job.vae.config.library == "size_factor" else evidence.centred(found)
+            found = evidence.from_samples(*by_sample(comparison, pseudobulks, sums))
+        return found if evaluator.vae.config.library == "size_factor" else evidence.centred(found)
 
-    in_use = np.unique(units.panel[np.logical_or(*comparison.sides(units.group))])
-    measured = job.data.panels.measured[in_use]
+    in_use = np.unique(pseudobulks.panel[np.logical_or(*comparison.sides(pseudobulks.group))])
+    measured = evaluator.data.panels.measured[in_use]
     if measured.all():
-        return compare(units, sums, report=True), measured[0]
+        return compare(pseudobulks, sums, report=True), measured[0]
 
     # An untested gene has the evidence of one that neither group shows, so it informs no prior.
     unseen = core.Evidence(mean_a=0, mean_b=0, noise_a=1, noise_b=1, degrees_of_freedom=1)
@@ -182,14 +191,14 @@ def _evidence(
     tested = np.zeros(measured.shape[1], bool)
     patterns, pattern_of_gene = np.unique(measured, axis=1, return_inverse=True)
     for i, panels in enumerate(patterns.T):
-        chosen = np.isin(units.panel, in_use[panels])
-        if not all(side.any() for side in comparison.sides(units.group[chosen])):
+        chosen = np.isin(pseudobulks.panel, in_use[panels])
+        if not all(side.any() for side in comparison.sides(pseudobulks.group[chosen])):
             continue
-        # All the genes of these units take part, as centring and the spread borrow from them.
+        # All the genes of these pseudobulks take part, as centring and the spread borrow from them.
         genes, own = measured[panels].all(axis=0), pattern_of_gene.ravel() == i
-        some_units = design.Units(*(codes[chosen] for codes in units))
+        some_pseudobulks = Pseudobulks(*(codes[chosen] for codes in pseudobulks))
         try:
-            part = compare(some_units, sums.take(chosen).on_genes(genes), report=panels.all())
+            part = compare(some_pseudobulks, sums.take(chosen).on_genes(genes), report=panels.all())
         except design.Untestable:
             if panels.all():
                 raise
@@ -199,17 +208,22 @@ def _evidence(
 
 
 def _report_unused_cells(
-    comparison: Comparison, units: design.Units, sums: Sums, sides: tuple[design.Side, ...]
+    comparison: Comparison,
+    pseudobulks: Pseudobulks,
+    sums: Sums,
+    sides: tuple[design.Side, ...],
 ) -> None:
-    for name, own, side in zip(comparison[:2], comparison.sides(units.group), sides, strict=True):
+    for name, own, side in zip(
+        comparison[:2], comparison.sides(pseudobulks.group), sides, strict=True
+    ):
         if name != "Rest" and side.sums.n.sum() < sums.n[own].sum() / 2:
             message = "In %s, only %d of the %d cells of %s are in shared batches and are used."
             logger.warning(message, comparison, side.sums.n.sum(), sums.n[own].sum(), name)
 
 
 def _vanilla(
-    job: Job,
-    cells: design.Units,
+    evaluator: Evaluator,
+    cells: Pseudobulks,
     comparisons: list[Comparison],
     test: Test,
     batch_names: list[str],
@@ -217,7 +231,7 @@ def _vanilla(
 ) -> Iterator[Columns]:
     for comparison in comparisons:
         design.require_shared_batch(comparison, cells, batch_names)
-    encoded = (job.collect(core.encode), job.data.covariates.take(job.rows))
+    encoded = (evaluator.collect(core.encode), evaluator.covariates)
     rng = np.random.default_rng(key)
     for comparison in comparisons:
         # A pool of fixed size, with the cells evenly repeated, gives all comparisons one program.
@@ -227,10 +241,10 @@ def _vanilla(
         ]
         a, b = (jax.tree.map(lambda x, rows=rows: x[rows], encoded) for rows in pools)
         found = core.bayes_factors(
-            job.vae, job.variables, key, a, b, test.n_pairs, test.batch_correction
+            evaluator.vae, evaluator.variables, key, a, b, test.n_pairs, test.batch_correction
         )
         first, second = (
-            job.data.panels.measured[np.unique(cells.panel[side])].any(axis=0)
+            evaluator.data.panels.measured[np.unique(cells.panel[side])].any(axis=0)
             for side in comparison.sides(cells.group)
         )
         _, log_odds, mean_a, mean_b = np.where(first & second, np.asarray(found, float), np.nan)
@@ -241,23 +255,27 @@ def _vanilla(
         }
 
 
-def _raw_columns(job: Job, cells: design.Units, comparisons: list[Comparison]) -> Iterator[Columns]:
+def _raw_columns(
+    evaluator: Evaluator, cells: Pseudobulks, comparisons: list[Comparison]
+) -> Iterator[Columns]:
     """Means over the cells that measured each gene."""
-    (group, panel), unit = np.unique([cells.group, cells.panel], axis=1, return_inverse=True)
-    unit, measured = unit.ravel(), job.data.panels.measured[panel]
+    (group, panel), pseudobulk = np.unique([cells.group, cells.panel], axis=1, return_inverse=True)
+    pseudobulk, measured = pseudobulk.ravel(), evaluator.data.panels.measured[panel]
     names = ("raw_mean", "non_zeros_proportion", "raw_normalized_mean")
     sums = {name: np.zeros(measured.shape) for name in names}
-    for place, counts in job.data.blocks(job.rows, "Raw means"):
-        members = indicator(unit[place], len(group))
+    for place, counts in evaluator.data.blocks(evaluator.rows, "Raw means"):
+        members = indicator(pseudobulk[place], len(group))
         sums["raw_mean"] += members @ counts
         sums["non_zeros_proportion"] += members @ counts.sign()
-        per_10k = 1e4 / job.data.shared_totals[job.rows[place]]
-        sums["raw_normalized_mean"] += indicator(unit[place], len(group), per_10k) @ counts
-    sizes = np.bincount(unit)[:, None] * measured
+        per_10k = 1e4 / evaluator.data.shared_totals[evaluator.rows[place]]
+        sums["raw_normalized_mean"] += indicator(pseudobulk[place], len(group), per_10k) @ counts
+    sizes = np.bincount(pseudobulk)[:, None] * measured
     for comparison in comparisons:
         sides = [(side, side @ sizes) for side in comparison.sides(group)]
         yield {
-            f"{name}{number}": side @ (by_unit * measured) / np.where(n_cells, n_cells, np.nan)
-            for name, by_unit in sums.items()
+            f"{name}{number}": side
+            @ (by_pseudobulk * measured)
+            / np.where(n_cells, n_cells, np.nan)
+            for name, by_pseudobulk in sums.items()
             for number, (side, n_cells) in enumerate(sides, start=1)
         }

@@ -10,16 +10,24 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from jaxscvi import core, device, drafts, export, gene_checks
-from jaxscvi.chunks import Job
+from jaxscvi import core
 from jaxscvi.core import novelty
+from jaxscvi.data import writing
 from jaxscvi.data.columns import read_labels
 from jaxscvi.data.files import Data, Source, as_source, paths_of
 from jaxscvi.data.select import gene_positions
 from jaxscvi.de import groups, tables
 from jaxscvi.de.for_scanpy import for_scanpy
-from jaxscvi.messages import require_between, require_choice, require_whole, suggesting_keywords
+from jaxscvi.evaluate import gene_checks
+from jaxscvi.evaluate.evaluator import Evaluator
 from jaxscvi.model.state import State
+from jaxscvi.support import device, drafts
+from jaxscvi.support.messages import (
+    require_between,
+    require_choice,
+    require_whole,
+    suggesting_keywords,
+)
 
 Genes = str | Sequence[str] | None
 
@@ -31,9 +39,12 @@ class Outputs(State):
     def _key(self) -> np.ndarray:
         return np.random.SeedSequence(self.seed).generate_state(2)
 
-    def _frame(self, values: np.ndarray, job: Job, genes: np.ndarray) -> pd.DataFrame:
+    def _frame(self, values: np.ndarray, evaluator: Evaluator, genes: np.ndarray) -> pd.DataFrame:
         return pd.DataFrame(
-            values, job.data.names[job.rows], pd.Index(self.schema.genes)[genes], copy=False
+            values,
+            evaluator.data.names[evaluator.rows],
+            pd.Index(self.schema.genes)[genes],
+            copy=False,
         )
 
     def _source(self, adata: Data | None) -> Source:
@@ -45,7 +56,7 @@ class Outputs(State):
     @suggesting_keywords
     def get_cells(self, adata: Data | None = None, indices: Any = None) -> core.Cells:
         """The encoded arrays that the core takes, with dense counts of shape (cells, genes)."""
-        return self._job(adata, indices, trained=False).cells()
+        return self._evaluator(adata, indices, trained=False).cells()
 
     @suggesting_keywords
     def get_latent_representation(
@@ -69,16 +80,16 @@ class Outputs(State):
         -------
         An array, or two, of shape (cells, n_latent).
         """
-        job = self._job(adata, indices)
+        evaluator = self._evaluator(adata, indices)
         if not (give_mean or return_dist):
-            return job.collect(core.sample_posterior, self._key)[0]
-        posterior = job.collect(core.encode)
+            return evaluator.collect(core.sample_posterior, self._key)[0]
+        posterior = evaluator.collect(core.encode)
         return (posterior.z_loc, posterior.z_scale**2) if return_dist else posterior.z_loc
 
     @suggesting_keywords
     def get_latent_library_size(self, adata: Data | None = None, indices: Any = None) -> np.ndarray:
         """Each cell's library `l` in counts, as its posterior median: shape (cells, 1)."""
-        return np.exp(self._job(adata, indices).collect(core.encode).library_loc)[:, None]
+        return np.exp(self._evaluator(adata, indices).collect(core.encode).library_loc)[:, None]
 
     @suggesting_keywords
     def get_normalized_expression(
@@ -114,14 +125,14 @@ class Outputs(State):
         -------
         Shape (cells, genes).
         """
-        job, genes = self._job(adata, indices), self._genes(gene_list)
+        evaluator, genes = self._evaluator(adata, indices), self._genes(gene_list)
         options, factor = self._expression_options(transform_batch, library_size, n_samples)
         options["return_mean"] = return_mean or n_samples == 1
-        values = job.collect(core.expression, self._key, np.s_[..., genes], **options)
+        values = evaluator.collect(core.expression, self._key, np.s_[..., genes], **options)
         values *= factor
         if values.ndim == 3:
             return values.swapaxes(0, 1)
-        return values if return_numpy else self._frame(values, job, genes)
+        return values if return_numpy else self._frame(values, evaluator, genes)
 
     @suggesting_keywords
     def write_normalized_expression(
@@ -150,15 +161,18 @@ class Outputs(State):
         path, source = Path(path).expanduser(), self._source(adata)
         if path.resolve() in paths_of(source) | paths_of(self.adata):
             raise ValueError(f"{path} holds the counts themselves. Choose another path.")
-        job, genes = self._job(None if adata is None else source, indices), self._genes(gene_list)
+        evaluator, genes = (
+            self._evaluator(None if adata is None else source, indices),
+            self._genes(gene_list),
+        )
         options, factor = self._expression_options(transform_batch, library_size, n_samples)
         var = pd.DataFrame(index=pd.Index(self.schema.genes)[genes])
-        chunks = job.chunks(core.expression, self._key, **options)
+        chunks = evaluator.chunks(core.expression, self._key, **options)
         blocks = (chunk[:, genes] * factor for _, chunk in chunks)
-        annotations = AnnData(None, export.writable(source.obs.iloc[job.rows]), var)
+        annotations = AnnData(None, writing.writable(source.obs.iloc[evaluator.rows]), var)
         with drafts.replacing(path, overwrite) as draft:
-            export.check_target(draft, 4 * len(job.rows) * len(genes))
-            export.write(draft, annotations, blocks)
+            writing.check_target(draft, 4 * len(evaluator.rows) * len(genes))
+            writing.write(draft, annotations, blocks)
 
     def _expression_options(
         self, transform_batch: Any, library_size: float | str, n_samples: int | None
@@ -194,7 +208,7 @@ class Outputs(State):
         "mean", "dispersions" (`theta`; infinite for Poisson) and "dropout" (the probability of a
         forced zero; 0 unless ZINB), each of shape (cells, genes).
         """
-        return self._job(adata, indices).collect(
+        return self._evaluator(adata, indices).collect(
             core.likelihood_parameters, select=np.s_[:, self._genes(gene_list)]
         )
 
@@ -209,9 +223,9 @@ class Outputs(State):
         The probability of a zero from the "gate", from the negative binomial's own "sampling", and
         in "total", each of shape (cells, genes).
         """
-        job, genes = self._job(adata, indices), self._genes(gene_list)
-        found = job.collect(core.zero_probabilities, select=np.s_[:, genes])
-        return {cause: self._frame(values, job, genes) for cause, values in found.items()}
+        evaluator, genes = self._evaluator(adata, indices), self._genes(gene_list)
+        found = evaluator.collect(core.zero_probabilities, select=np.s_[:, genes])
+        return {cause: self._frame(values, evaluator, genes) for cause, values in found.items()}
 
     @suggesting_keywords
     def get_gene_checks(self, adata: Data | None = None, indices: Any = None) -> pd.DataFrame:
@@ -222,8 +236,8 @@ class Outputs(State):
         A row per gene, with "observed_" and "expected_" "mean", "variance" and "zeros" (the share
         of cells), and "gate_zeros", the part of the expected zeros that the gate forces.
         """
-        job = self._job(adata, indices, check_batches=False)
-        return pd.DataFrame(gene_checks.compare(job), self.schema.genes)
+        evaluator = self._evaluator(adata, indices, check_batches=False)
+        return pd.DataFrame(gene_checks.compare(evaluator), self.schema.genes)
 
     @suggesting_keywords
     def get_novelty(self, adata: Data | None = None) -> pd.Series:
@@ -236,19 +250,19 @@ class Outputs(State):
         -------
         Shape (cells,).
         """
-        from jaxscvi.analysis import smoothed  # Its libraries take a second to import.
+        from jaxscvi.report.analysis import smoothed  # Its libraries take a second to import.
 
-        job = self._job(adata, check_batches=False)
-        z, *surprises = job.collect(novelty.surprises, self._key)
+        evaluator = self._evaluator(adata, check_batches=False)
+        z, *surprises = evaluator.collect(novelty.surprises, self._key)
         scores = np.asarray(novelty.novelty(self.vae, self.variables, self._key, *surprises))
-        scores = np.where(job.data.totals > 0, smoothed(scores, z), novelty.NO_COUNTS)
-        return pd.Series(scores, job.data.names, name="novelty")
+        scores = np.where(evaluator.data.totals > 0, smoothed(scores, z), novelty.NO_COUNTS)
+        return pd.Series(scores, evaluator.data.names, name="novelty")
 
     @suggesting_keywords
     def get_total_counts(self, adata: Data | None = None, indices: Any = None) -> np.ndarray:
         """Each cell's total count in the model's genes: shape (cells,)."""
-        job = self._job(adata, indices, trained=False)
-        return job.data.totals[job.rows]
+        evaluator = self._evaluator(adata, indices, trained=False)
+        return evaluator.data.totals[evaluator.rows]
 
     @suggesting_keywords
     def get_elbo(
@@ -257,7 +271,7 @@ class Outputs(State):
         """The evidence lower bound, as a mean per cell. Higher is better."""
         require_whole("n_mc_samples", n_mc_samples)
         return float(
-            self._job(adata, indices, check_batches=False)
+            self._evaluator(adata, indices, check_batches=False)
             .collect(core.elbo, self._key, n_samples=n_mc_samples)
             .mean(dtype=float)
         )
@@ -268,7 +282,7 @@ class Outputs(State):
     ) -> float:
         """`log p(x)` by importance sampling, as a mean per cell. Higher is better."""
         require_whole("n_mc_samples", n_mc_samples)
-        found = self._job(adata, indices, check_batches=False).collect(
+        found = self._evaluator(adata, indices, check_batches=False).collect(
             core.marginal_log_likelihood, self._key, n_samples=n_mc_samples
         )
         return float(found.mean(dtype=float))
@@ -285,7 +299,7 @@ class Outputs(State):
         """Counts drawn afresh for each cell: shape (cells, genes), or (cells, genes, n_samples)."""
         require_whole("n_samples", n_samples)
         select = np.s_[:, self._genes(gene_list)]
-        counts = self._job(adata, indices).collect(
+        counts = self._evaluator(adata, indices).collect(
             core.posterior_predictive, self._key, select, n_samples=n_samples
         )
         return counts[..., 0] if n_samples == 1 else counts
@@ -330,8 +344,10 @@ class Outputs(State):
         data = self.schema.blank_cells(
             codes, statistics["typical_depth"] / statistics["depth_unit"]
         )
-        job = Job(self.vae, self.variables, data, np.arange(n_cells))
-        counts, z = job.collect(core.prior_predictive, rng.integers(2**32, size=2, dtype=np.uint32))
+        evaluator = Evaluator(self.vae, self.variables, data, np.arange(n_cells))
+        counts, z = evaluator.collect(
+            core.prior_predictive, rng.integers(2**32, size=2, dtype=np.uint32)
+        )
         drawn = AnnData(
             counts, self.schema.describe(data), pd.DataFrame(index=self.schema.genes), obsm={"z": z}
         )
@@ -390,9 +406,9 @@ class Outputs(State):
         if key_added is not None and (mode != "change" or groupby is None):
             raise ValueError('key_added needs groupby and mode="change".')
         source = self._source(adata)
-        job = self._job(None if adata is None else source)
+        evaluator = self._evaluator(None if adata is None else source)
         codes, comparisons = groups.resolve(
-            source.obs, job.data.shared_totals > 0, groupby, group1, group2, idx1, idx2
+            source.obs, evaluator.data.shared_totals > 0, groupby, group1, group2, idx1, idx2
         )
         rows = np.flatnonzero(codes >= 0)
         samples = (
@@ -401,7 +417,13 @@ class Outputs(State):
             else read_labels(source.obs.iloc[rows], sample_key).codes
         )
         table = tables.table(
-            job._replace(rows=rows), self.schema, codes[rows], samples, comparisons, test, self._key
+            evaluator.on(rows),
+            self.schema,
+            codes[rows],
+            samples,
+            comparisons,
+            test,
+            self._key,
         )
         if key_added is not None:
             source.uns[key_added] = for_scanpy(table, groupby, self.schema.fields.layer)
@@ -431,7 +453,7 @@ class Outputs(State):
         -------
         The findings that the page opens with, each with a `topic`, `ok` and `text`.
         """
-        from jaxscvi import report  # Plotting takes seconds to import.
+        from jaxscvi.report import page  # Plotting takes seconds to import.
 
         with drafts.replacing(Path(path).expanduser(), overwrite) as draft:
-            return report.write(self, draft, label_key, batch_key)
+            return page.write(self, draft, label_key, batch_key)

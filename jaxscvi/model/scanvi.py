@@ -14,8 +14,8 @@ from jaxscvi.data.dataset import Dataset
 from jaxscvi.data.fields import RECORDED, Fields
 from jaxscvi.data.files import Data, Source
 from jaxscvi.data.labels import label_codes, learn_labels
-from jaxscvi.messages import suggesting_keywords
 from jaxscvi.model.scvi import SCVI
+from jaxscvi.support.messages import suggesting_keywords
 
 logger = logging.getLogger("jaxscvi")
 
@@ -140,14 +140,14 @@ class SCANVI(SCVI):
         -------
         Labels of shape (cells,), or a DataFrame of shape (cells, labels).
         """
-        job = self._job(adata, indices)
-        probabilities, labels = job.collect(core.label_probabilities), self.schema.labels
-        empty = job.data.totals[job.rows] == 0
+        evaluator = self._evaluator(adata, indices)
+        probabilities, labels = evaluator.collect(core.label_probabilities), self.schema.labels
+        empty = evaluator.data.totals[evaluator.rows] == 0
         if empty.any():
             logger.warning("%d cell(s) have no counts, so they get no label.", empty.sum())
         probabilities[empty] = 1 / len(labels)
         if soft:
-            return pd.DataFrame(probabilities, job.data.names[job.rows], labels)
+            return pd.DataFrame(probabilities, evaluator.data.names[evaluator.rows], labels)
         predicted = np.array(labels, object)[probabilities.argmax(axis=1)]
         predicted[empty] = self.schema.fields.unlabeled_category
         return predicted

@@ -8,7 +8,7 @@ import flax.linen as nn
 import numpy as np
 from anndata import AnnData
 
-from jaxscvi import core, saved
+from jaxscvi import core
 from jaxscvi.core.cells import check_shapes
 from jaxscvi.core.recipe import default_covariate_rank
 from jaxscvi.data.checks import genes_to_model
@@ -17,8 +17,9 @@ from jaxscvi.data.fields import RECORDED, Fields
 from jaxscvi.data.files import Data, Files, Source, as_source
 from jaxscvi.data.joining import with_numbered_batches_apart
 from jaxscvi.data.schema import Schema
-from jaxscvi.messages import suggesting_keywords
 from jaxscvi.model.outputs import Outputs
+from jaxscvi.saving import saved_model
+from jaxscvi.support.messages import suggesting_keywords
 
 
 class SCVI(Outputs):
@@ -130,7 +131,7 @@ class SCVI(Outputs):
             covariate_rank=default_covariate_rank(sum(map(len, schema.levels.values()))),
         )
         self._set(
-            saved.Contents(
+            saved_model.Contents(
                 schema, core.VAE(config, encoder, decoder, prior, likelihood), None, [], seed
             ),
             adata,
@@ -215,7 +216,7 @@ class SCVI(Outputs):
             )
         check_shapes(vae.config, cells, adata.n_obs)
         schema.adopt_encoding(adata.obs, cells)
-        model = cls.from_contents(saved.Contents(schema, vae, None, [], seed), adata)
+        model = cls.from_contents(saved_model.Contents(schema, vae, None, [], seed), adata)
         if cells.counts is not None and not np.allclose(
             model._dataset(None).facts.checksum, checksum(cells.counts), rtol=1e-5
         ):

@@ -12,13 +12,18 @@ import numpy as np
 import optax
 import pandas as pd
 
-from jaxscvi import core, fit, identity, mapping, saved
-from jaxscvi.chunks import Job
+from jaxscvi import core
 from jaxscvi.core.recipe import is_long_run
 from jaxscvi.data.dataset import Dataset
 from jaxscvi.data.files import Data, Source, as_source
 from jaxscvi.data.select import cell_positions
-from jaxscvi.messages import require_whole, suggesting_keywords
+from jaxscvi.evaluate.evaluator import Evaluator
+from jaxscvi.query import departure, mapping
+from jaxscvi.query.namesakes import likeliest_batches
+from jaxscvi.saving import saved_model
+from jaxscvi.support.messages import require_whole, suggesting_keywords
+from jaxscvi.train import loop
+from jaxscvi.train.plan import Plan
 
 logger = logging.getLogger("jaxscvi")
 
@@ -29,7 +34,7 @@ class State:
     has_labels = False
 
     def _set(
-        self, contents: saved.Contents, adata: Data | None, encoded: Dataset | None = None
+        self, contents: saved_model.Contents, adata: Data | None, encoded: Dataset | None = None
     ) -> None:
         require_whole("seed", contents.seed, 0)
         self.schema, self.vae, self._variables, self._records, self.seed = contents
@@ -58,13 +63,13 @@ class State:
         self._unfinished = None  # A run on other data cannot be resumed.
 
     @property
-    def contents(self) -> saved.Contents:
+    def contents(self) -> saved_model.Contents:
         """All of the trained model but its data."""
-        return saved.Contents(self.schema, self.vae, self.variables, self._records, self.seed)
+        return saved_model.Contents(self.schema, self.vae, self.variables, self._records, self.seed)
 
     @classmethod
     def from_contents(
-        cls, contents: saved.Contents, adata: Data | None, encoded: Dataset | None = None
+        cls, contents: saved_model.Contents, adata: Data | None, encoded: Dataset | None = None
     ) -> Self:
         """A model of this class from its parts. Give `encoded` if `adata` is checked already."""
         if bool(contents.schema.labels) != cls.has_labels:
@@ -178,7 +183,7 @@ class State:
         checkpoint_dir, checkpoint_seconds
             Keep a checkpoint in this folder, that often. The same call resumes from it.
         """
-        plan = fit.Plan(
+        plan = Plan(
             max_epochs, batch_size, train_size, early_stopping, early_stopping_patience, optimizer,
             n_epochs_kl_warmup, n_steps_kl_warmup, penalties, enable_progress_bar, devices,
             checkpoint_dir, checkpoint_seconds,
@@ -198,7 +203,7 @@ class State:
             _, start, earlier = self._unfinished
         self._unfinished = (folder, start, earlier)
         try:
-            for variables, records in fit.run(
+            for variables, records in loop.run(
                 self.vae, start, data, rows, plan, self.seed, len(earlier)
             ):
                 self._variables, self._records = variables, earlier + records
@@ -217,13 +222,13 @@ class State:
             raise ValueError("The model has no data to train on. Open it with load(folder, adata).")
         return self._data
 
-    def _job(
+    def _evaluator(
         self,
         adata: Data | None = None,
         indices: Any = None,
         trained: bool = True,
         check_batches: bool = True,
-    ) -> Job:
+    ) -> Evaluator:
         """The model and the cells of a call.
 
         A measure of fit is right for any cells, so it has no need to `check_batches`.
@@ -233,7 +238,7 @@ class State:
         rows = cell_positions(indices, data.names)
         if not len(rows):
             raise ValueError("indices is empty: it picks no cell.")
-        job, unadapted = Job(self.vae, variables, data, rows), rows[:0]
+        evaluator, unadapted = Evaluator(self.vae, variables, data, rows), rows[:0]
         if trained and self.vae.config.earlier_levels and not self._records:
             unadapted = mapping.query_rows(self.vae.config, data)
         if self._awaits_query_training and np.isin(rows, unadapted).any():
@@ -242,24 +247,24 @@ class State:
                 "biology. Call train() first; or, to go without, set model.is_trained = True."
             )
         if trained and check_batches and not (data is self._data and self._batches_checked):
-            self._require_named_batches(job, unadapted)
-        return job
+            self._require_named_batches(evaluator, unadapted)
+        return evaluator
 
-    def _require_named_batches(self, job: Job, excused: np.ndarray) -> None:
+    def _require_named_batches(self, evaluator: Evaluator, excused: np.ndarray) -> None:
         """Raise if counts show that cells are not from the batch that they would be taken as."""
-        data, own = job.data, self._data
-        rows = np.setdiff1d(np.arange(len(data)) if data is own else job.rows, excused)
+        data, own = evaluator.data, self._data
+        rows = np.setdiff1d(np.arange(len(data)) if data is own else evaluator.rows, excused)
         if own is not None and self._batches_checked:
             rows = rows[~np.isin(data.facts.checksum[rows], own.facts.checksum)]
-        identity.require_named_batches(job._replace(rows=rows), self.schema)
+        departure.require_named_batches(evaluator.on(rows), self.schema)
         self._batches_checked |= data is own
 
     def _encode(self, source: Source, shared: bool = False) -> Dataset:
         return self._in_batches(self.schema.encode(source, shared), source)
 
     def _in_batches(self, data: Dataset, source: Source, earlier: Any = None) -> Dataset:
-        job = Job(self.vae, self._variables or {}, data, np.arange(len(data)))
-        batch = identity.likeliest_batches(job, self.schema, source.obs, earlier)
+        evaluator = Evaluator(self.vae, self._variables or {}, data, np.arange(len(data)))
+        batch = likeliest_batches(evaluator, self.schema, source.obs, earlier)
         return self.schema.in_batches(data, batch)
 
     def _dataset(self, adata: Data | None) -> Dataset:
@@ -295,7 +300,7 @@ class State:
     @suggesting_keywords
     def save(self, dir_path: str | PathLike[str], overwrite: bool = False) -> None:
         """Write the model, without its data, into a folder. Other files there are never touched."""
-        saved.save(Path(dir_path).expanduser(), self.contents, overwrite)
+        saved_model.save(Path(dir_path).expanduser(), self.contents, overwrite)
 
     @classmethod
     @suggesting_keywords
@@ -321,7 +326,7 @@ class State:
             The parts that the model was made with, if any: they are code, so they are not saved.
         """
         parts = {"encoder": encoder, "decoder": decoder, "prior": prior, "likelihood": likelihood}
-        return cls.from_contents(saved.load(Path(dir_path).expanduser(), parts), adata)
+        return cls.from_contents(saved_model.load(Path(dir_path).expanduser(), parts), adata)
 
     @classmethod
     @suggesting_keywords

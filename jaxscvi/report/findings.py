@@ -9,7 +9,7 @@ import pandas as pd
 from sklearn.neighbors import NearestNeighbors
 
 from jaxscvi import core
-from jaxscvi.messages import some
+from jaxscvi.support.messages import some
 
 
 class Finding(NamedTuple):

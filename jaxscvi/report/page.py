@@ -16,9 +16,10 @@ import pandas as pd
 from anndata import AnnData
 from matplotlib.figure import Figure
 
-from jaxscvi import analysis, droplets, pl
+from jaxscvi import pl
+from jaxscvi.data import droplets
 from jaxscvi.data.columns import column
-from jaxscvi.report import findings
+from jaxscvi.report import analysis, findings
 from jaxscvi.report.findings import Finding
 
 _MOST_CELLS = 10_000

@@ -1,0 +1,1 @@
+"""Ways to make XLA's programs faster, kept out of the mathematics."""

@@ -1,0 +1,113 @@
+"""Running a function of the core over many cells, in chunks of one size."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxscvi import core
+from jaxscvi.data.dataset import Dataset
+from jaxscvi.support import device, progress
+
+_ADVICE = (
+    "Get it in chunks, with indices= or gene_list=, or on disk, with write_normalized_expression."
+)
+
+
+class Evaluator(NamedTuple):
+    """A model, and the rows of a data set to run it on."""
+
+    vae: core.VAE
+    variables: core.Variables
+    data: Dataset
+    rows: np.ndarray
+
+    @property
+    def covariates(self) -> core.Cells:
+        """Those of the `rows`."""
+        return self.data.covariates.take(self.rows)
+
+    def on(self, rows: np.ndarray) -> "Evaluator":
+        """The same model, on other rows of the same data."""
+        return self._replace(rows=rows)
+
+    def chunks(
+        self, function: Callable[..., Any], key: Any = None, **options: Any
+    ) -> Iterator[tuple[slice, Any]]:
+        """Yield a slice of `rows` and ``function(vae, variables, [key,] cells, **options)`` on it.
+
+        The last chunk is padded, so a function compiles once whatever the number of cells. Each
+        cell's key comes from its row, so its draws do not depend on which others are asked for.
+        """
+        task = function.__name__.strip("_").replace("_", " ").capitalize()
+        return progress.shown(task, len(self.rows), self._chunks(function, key, options))
+
+    def _chunks(
+        self, function: Callable[..., Any], key: Any, options: dict[str, Any]
+    ) -> Iterator[tuple[slice, Any]]:
+        entries, most = (2**20, 256) if device.current().platform == "cpu" else (2**25, 8192)
+        per_cell = self.vae.config.n_genes * min(options.get("n_samples") or 1, 8)
+        size = int(np.clip(entries // per_cell, 8, most))
+        variables = jax.device_put(self.variables)
+        static = (function, tuple(options.items()), self.vae)
+        for block, counts in self.data.blocks(self.rows):
+            for start in range(0, counts.shape[0], size):
+                within = np.arange(start, min(start + size, counts.shape[0]))
+                padded = np.resize(within, size)
+                rows = self.rows[block][padded]
+                result = _apply(
+                    *static, variables, key, rows, self.data.dense(rows, counts[padded])
+                )
+                yield (
+                    slice(block.start + start, block.start + start + len(within)),
+                    jax.tree.map(itemgetter(slice(len(within))), jax.device_get(result)),
+                )
+
+    def collect(
+        self, function: Callable[..., Any], key: Any = None, select: Any = np.s_[:], **options: Any
+    ) -> Any:
+        """Join the `chunks`, each indexed by `select`, into NumPy arrays with a row per cell."""
+        joined = None
+        for place, chunk in self.chunks(function, key, **options):
+            leaves, structure = jax.tree.flatten(jax.tree.map(lambda x: x[select], chunk))
+            if joined is None:
+                shape = (len(self.rows), *leaves[0].shape[1:])
+                device.require_memory(shape, leaves[0].itemsize * len(leaves), _ADVICE)
+                joined = [
+                    np.empty((len(self.rows), *leaf.shape[1:]), leaf.dtype) for leaf in leaves
+                ]
+            for whole, leaf in zip(joined, leaves, strict=True):
+                whole[place] = leaf
+        return jax.tree.unflatten(structure, joined or [])
+
+    def cells(self) -> core.Cells:
+        """The rows as the core takes them, with dense counts."""
+        device.require_memory(
+            (len(self.rows), self.vae.config.n_genes), 4, "Get it in chunks, with indices=."
+        )
+        return self.data.dense(self.rows)
+
+
+@partial(jax.jit, static_argnames=("function", "options", "vae"))
+def _apply(
+    function: Callable[..., Any],
+    options: tuple[tuple[str, Any], ...],
+    vae: core.VAE,
+    variables: core.Variables,
+    key: Any,
+    rows: jax.Array,
+    cells: core.Cells,
+) -> Any:
+    if key is None:
+        return function(vae, variables, cells, **dict(options))
+
+    def one_cell(row: jax.Array, cell: core.Cells) -> Any:
+        result = function(
+            vae, variables, jax.random.fold_in(key, row), cell.take(None), **dict(options)
+        )
+        return jax.tree.map(lambda x: x[0], result)
+
+    return jax.vmap(one_cell)(rows, cells)

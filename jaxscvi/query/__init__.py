@@ -1,0 +1,1 @@
+"""New cells on a trained model: which batch their counts show, and mapping new batches."""

@@ -1,0 +1,1 @@
+"""Saved models: ours, of every format, and scvi-tools'."""

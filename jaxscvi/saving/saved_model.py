@@ -1,0 +1,98 @@
+"""What a saved model holds. `store` puts it on disk."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxscvi import core
+from jaxscvi.core.recipe import is_long_run
+from jaxscvi.data.fields import Fields
+from jaxscvi.data.schema import Schema
+from jaxscvi.saving import manifest
+from jaxscvi.saving.scvi_tools import archive, settings, weights
+
+_PARTS = ("encoder", "decoder", "prior", "likelihood")
+
+
+class Contents(NamedTuple):
+    """All of a model but its data."""
+
+    schema: Schema
+    vae: core.VAE
+    variables: core.Variables | None
+    history: list[dict[str, float]]
+    seed: int
+
+
+def save(folder: Path, contents: Contents, overwrite: bool, by_command: bool = False) -> None:
+    """Write `contents` into `folder`. `by_command` tells a result from the user's own model."""
+    description = {
+        "model": "SCANVI" if contents.schema.labels else "SCVI",
+        "config": asdict(contents.vae.config),
+        "parts": _part_names(contents.vae),
+        "by_command": by_command,
+        "seed": contents.seed,
+        "schema": asdict(contents.schema),
+        "history": contents.history,
+    }
+    manifest.write(folder, description, contents.variables, overwrite)
+
+
+def load(folder: Path, parts: dict[str, Any]) -> Contents:
+    """Read a model from `folder`, and give it back the `parts` it was made with."""
+    theirs = folder if folder.suffix == ".pt" else folder / "model.pt"
+    if theirs.is_file() and not (folder / manifest.MANIFEST).exists():
+        if any(parts.values()):
+            raise ValueError(f"{theirs} was saved by scvi-tools, so it takes no parts.")
+        return _from_scvi_tools(theirs)
+    description, variables = manifest.read(folder)
+    vae = core.VAE(core.Config(**description["config"]), **parts)
+    if _part_names(vae) != description["parts"]:
+        raise ValueError(
+            f"The model in {folder} was made with the parts {description['parts']}, but load was "
+            f"given {_part_names(vae)}. Parts are code and are not saved: pass the same ones."
+        )
+    core.check_variables(vae, variables)
+    schema = _schema(description, vae.config)
+    return Contents(
+        schema, vae, jax.device_put(variables), description["history"], description["seed"]
+    )
+
+
+def _schema(description: dict[str, Any], config: core.Config) -> Schema:
+    """The schema of any format, as today's."""
+    stored = description["schema"]
+    if description["format_version"] < 3:
+        stored.pop("marked_queries", None)  # Hashes. A query is known by its counts instead.
+        padded = stored.pop("padded_genes", {})
+        stored |= {"unmeasured_genes": padded, "padded_batches": list(padded)}
+        n_epochs = 0 if config.earlier_levels else len(description["history"])
+        stored["long_trained"] = is_long_run(n_epochs)
+    return Schema(**stored | {"fields": Fields(**stored["fields"])})
+
+
+def _from_scvi_tools(path: Path) -> Contents:
+    found = archive.read(path)
+    try:
+        schema, config = settings.read(found)
+        vae, variables = core.VAE(config), weights.convert(config, found["model_state_dict"])
+        core.check_variables(vae, variables)
+    except NotImplementedError as error:
+        raise ValueError(f"{path} has {error}, which jaxscvi does not implement.") from None
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"{path} is not laid out as scvi-tools saves an SCVI or a SCANVI: {error!r}. If it is "
+            "old, load and save it with a current scvi-tools."
+        ) from error
+    return Contents(schema, vae, jax.device_put(variables), [], 0)
+
+
+def _part_names(vae: core.VAE) -> dict[str, str]:
+    parts = {name: getattr(vae, name) for name in _PARTS}
+    return {
+        name: getattr(part, "__name__", type(part).__name__)
+        for name, part in parts.items()
+        if part is not None
+    }

@@ -1,0 +1,1 @@
+"""A training run: its plan, its minibatches, its devices, its loop and its checkpoints."""

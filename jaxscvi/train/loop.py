@@ -1,0 +1,220 @@
+"""The loop of a training run: scans, epochs, early stopping and the progress bar."""
+
+import logging
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.flatten_util import ravel_pytree
+from tqdm.auto import tqdm
+
+from jaxscvi import core
+from jaxscvi.core import recipe
+from jaxscvi.core.statistics import summarise_blocks
+from jaxscvi.data.dataset import Dataset
+from jaxscvi.evaluate.evaluator import Evaluator
+from jaxscvi.support import device, processes
+from jaxscvi.train.checkpoint import Checkpoints, Progress, fingerprint, stored_leaves
+from jaxscvi.train.feed import Feed, Scan
+from jaxscvi.train.placement import Placement
+from jaxscvi.train.plan import Plan, split
+
+logger = logging.getLogger("jaxscvi")
+
+
+class SoFar(NamedTuple):
+    """The variables to keep, and a row of history for each epoch of this run."""
+
+    variables: core.Variables
+    records: list[dict[str, float]]
+
+
+def run(
+    vae: core.VAE,
+    variables: core.Variables | None,
+    data: Dataset,
+    rows: np.ndarray,
+    plan: Plan,
+    seed: int,
+    epochs_done: int,
+) -> Iterator[SoFar]:
+    """Train on `rows` from `variables`, or afresh if they are None, and yield after every scan.
+
+    Whatever ends the run, the caller holds the last good variables.
+    """
+    rows, held_out = split(data, rows, plan, seed)
+    placement = Placement(plan.devices)
+    feed = Feed(data, rows, plan.minibatch(len(rows), placement), placement)
+    n_epochs = plan.epochs(vae.config, feed, fresh=variables is None)
+    rng = np.random.default_rng([seed, epochs_done])
+    init_key, run_key, validation_key = rng.integers(2**32, size=(3, 2), dtype=np.uint32)
+    progress = Progress(_start(vae, variables, feed, plan, n_epochs, init_key, run_key))
+
+    checkpoints = None
+    if plan.checkpoint_dir is not None or placement.n_processes > 1:
+        identity = _identity(progress.state, variables, feed, plan, n_epochs)
+        if plan.checkpoint_dir is not None:
+            folder = Path(plan.checkpoint_dir).expanduser()
+            checkpoints = Checkpoints(folder, variables, identity, plan.checkpoint_seconds)
+            progress = checkpoints.resume(progress)
+        if placement.n_processes > 1:
+            multihost_utils.assert_equal(
+                np.frombuffer(fingerprint(identity, progress.scans_done).encode(), np.uint8),
+                "Every process needs the same data, model, arguments and checkpoint_dir.",
+            )
+
+    def so_far() -> SoFar:
+        kept = progress.best or progress.state.variables
+        return SoFar(placement.bring_back(kept), list(progress.records))
+
+    def finished() -> bool:
+        waited = len(progress.records) - 1 - _best_epoch(progress) if progress.best else 0
+        return len(progress.records) == n_epochs or waited >= plan.early_stopping_patience
+
+    if progress.scans_done:
+        yield so_far()
+    leads = placement.n_processes == 1 or jax.process_index() == 0
+    scans = _finite_scans(progress.state, feed.scans(n_epochs, rng, progress.scans_done), placement)
+    with tqdm(
+        initial=progress.scans_done * feed.scan_shape[0],
+        total=n_epochs * feed.steps_per_epoch,
+        desc="Training",
+        unit="step",
+        disable=not (plan.enable_progress_bar and leads),
+    ) as bar:
+        while not finished():
+            progress.state, info = next(scans)
+            progress.scans_done += 1
+            progress.metrics.append(np.mean(info, axis=1, dtype=float).tolist())
+            bar.set_postfix_str(
+                f"epoch {len(progress.records) + 1}/{n_epochs}, loss {-info.elbo.mean():.1f}", False
+            )
+            bar.update(len(info.loss))
+            if len(progress.metrics) == feed.scans_per_epoch:
+                current = placement.bring_back(progress.state.variables)
+                _end_epoch(progress, Evaluator(vae, current, data, held_out), validation_key)
+                if plan.early_stopping and _best_epoch(progress) == len(progress.records) - 1:
+                    progress.best = current
+            yield so_far()
+            if checkpoints is not None and leads:
+                checkpoints.keep(progress, last=finished())
+    if len(progress.records) < n_epochs:
+        logger.info("Stopped early; keeping epoch %d.", _best_epoch(progress) + 1)
+
+
+def _start(
+    vae: core.VAE,
+    variables: core.Variables | None,
+    feed: Feed,
+    plan: Plan,
+    n_epochs: int,
+    init_key: Any,
+    run_key: Any,
+) -> core.TrainState:
+    n_steps = n_epochs * feed.steps_per_epoch
+    fresh = variables is None
+    warmup = plan.kl_warmup_steps(
+        feed.steps_per_epoch, recipe.KL_WARMUP_SHARE * n_steps if fresh else 0
+    )
+    if variables is None:
+        variables = core.init_variables(vae, init_key, _statistics(vae.config, feed))
+    optimizer = plan.optimizer or recipe.SHARED_OPTIMIZER
+    state = core.init(vae, run_key, variables, optimizer, warmup, plan.penalties)
+    if plan.optimizer is not None:
+        return state
+    sizes = (n_steps, len(feed.rows), vae.config.n_genes, fresh)
+    return state.replace(optimizer_state=recipe.with_settings(state.optimizer_state, *sizes))
+
+
+def _statistics(config: core.Config, feed: Feed) -> dict[str, Any]:
+    data, rows = feed.data, feed.rows
+    own = feed.placement.own_share(len(rows))
+    blocks = (
+        (slice(own.start + place.start, own.start + place.stop), counts)
+        for place, counts in data.blocks(rows[own], "Summarising")
+    )
+    add_up = processes.add_up if feed.placement.n_processes > 1 else np.asarray
+    return summarise_blocks(config, data.covariates.take(rows), data.totals[rows], blocks, add_up)
+
+
+def _identity(
+    state: core.TrainState, start: core.Variables | None, feed: Feed, plan: Plan, n_epochs: int
+) -> dict[str, str]:
+    """What must be the same for two runs to be one."""
+    settings = replace(plan, optimizer=None, penalties=(), devices=None, checkpoint_dir=None)
+    settings = replace(settings, enable_progress_bar=True, checkpoint_seconds=0)
+    program = ""
+    if plan.optimizer is not None or plan.penalties:  # They are code: only their trace shows them.
+        blank = np.zeros((2, state.vae.config.n_genes), np.float32)
+        cells = feed.data.covariates.take(feed.rows[:2])._replace(counts=blank)
+        program = re.sub(r"0x[0-9a-f]+", "", str(jax.make_jaxpr(core.train_step)(state, cells)))
+    return {
+        "data": fingerprint(feed.data.facts.checksum, feed.data.covariates),
+        "model": fingerprint(state.vae.config, start),
+        "seed": fingerprint(state.key),
+        "settings": fingerprint(
+            settings, n_epochs, feed.scan_shape, stored_leaves(state.optimizer_state), program
+        ),
+    }
+
+
+def _end_epoch(progress: Progress, validation: Evaluator, key: np.ndarray) -> None:
+    mean: Any = core.StepInfo(*np.mean(progress.metrics, axis=0).tolist())
+    record = {
+        "elbo_train": -mean.elbo,
+        "reconstruction_loss_train": -mean.reconstruction,
+        "kl_local_train": mean.kl_z + mean.kl_library,
+        "train_loss": mean.loss,
+    }
+    if len(validation.rows):
+        record["elbo_validation"] = -float(validation.collect(core.elbo, key).mean(dtype=float))
+    progress.records.append(record)
+    progress.metrics = []
+
+
+def _best_epoch(progress: Progress) -> int:
+    return int(np.argmin([record["elbo_validation"] for record in progress.records]))
+
+
+def _finite_scans(
+    state: core.TrainState, scans: Iterator[Scan], placement: Placement
+) -> Iterator[tuple[core.TrainState, Any]]:
+    """Run each scan, and yield its state and metrics once they are known to be finite.
+
+    A state's `optimizer_state` lasts only until the next scan, which updates it in place.
+    """
+    run_scan = device.tuned(_checked_scan, placement.platform, placement.whole, "optimizer_state")
+    state, scan = placement.replicate(state), next(scans, None)
+    while scan is not None:
+        first_step = int(state.step)
+        # The variables are not given up too, as they must outlive a failed scan.
+        state, info, finite = run_scan(
+            state.replace(optimizer_state=None), state.optimizer_state, *scan
+        )
+        scan = next(scans, None)  # JAX has not waited, so this is prepared while that trains.
+        info = jax.device_get(info)
+        bad = ~np.isfinite(info.loss)
+        if bad.any() or not finite:
+            step = first_step + (bad.argmax() + 1 if bad.any() else len(bad))
+            raise FloatingPointError(
+                f"The loss or its gradient became non-finite at step {step}. The model keeps the "
+                f"parameters it had after {first_step} steps of this run. Try a lower learning "
+                "rate, such as optimizer=optax.adam(1e-3), and look for extreme covariates."
+            )
+        yield state, info
+
+
+def _checked_scan(
+    state: core.TrainState, optimizer_state: Any, cells: core.Cells, order: jax.Array | None
+) -> Any:
+    state = state.replace(optimizer_state=optimizer_state)
+    if order is None:
+        state, info = jax.lax.scan(core.train_step, state, cells)
+    else:
+        state, info = core.train_epoch(state, cells, order)
+    return state, info, jax.numpy.isfinite(ravel_pytree(state.variables)[0]).all()

@@ -1,0 +1,71 @@
+"""Where training runs: on one device, or data-parallel on a mesh across devices and hosts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxscvi.support import device, processes
+from jaxscvi.support.messages import require_choice
+
+
+class Placement:
+    """The weights are on every device, and each device takes some columns of a minibatch.
+
+    Parameters
+    ----------
+    devices
+        None for JAX's default device, "all", or a list of JAX devices.
+    """
+
+    def __init__(self, devices: str | Sequence[Any] | None = None) -> None:
+        if isinstance(devices, str):
+            require_choice("devices", devices, ["all"])
+            devices = jax.devices()
+        if devices is not None and not (
+            isinstance(devices, Sequence) and {*map(type, devices)} == {type(jax.devices()[0])}
+        ):
+            raise TypeError(f'devices must be "all" or a list from jax.devices(), not {devices!r}.')
+        chosen: list[Any] = sorted(
+            devices or [device.current()], key=lambda d: (d.process_index, d.id)
+        )
+        hosts, sizes = np.unique([d.process_index for d in chosen], return_counts=True)
+        local = list(hosts) == [jax.process_index()]
+        if not local and (len(hosts) != jax.process_count() or len(set(sizes)) > 1):
+            raise ValueError("devices must be this process's own, or as many from every process.")
+        self.platform, self.n_devices, self.n_processes = (
+            chosen[0].platform,
+            len(chosen),
+            len(hosts),
+        )
+        self.whole = self.by_column = None
+        if devices is not None:
+            mesh = Mesh(np.array(chosen), "cells", axis_types=(jax.sharding.AxisType.Auto,))
+            self.whole = NamedSharding(mesh, PartitionSpec())
+            self.by_column = NamedSharding(mesh, PartitionSpec(None, "cells"))
+
+    def own_share(self, n: int) -> slice:
+        """The part of `n` columns that falls to this process."""
+        return processes.own_share(n) if self.n_processes > 1 else slice(0, n)
+
+    def replicate(self, tree: Any) -> Any:
+        """Put arrays that every process holds on every device."""
+        return _place(self.whole, tree)
+
+    def split(self, tree: Any) -> Any:
+        """Spread this process's columns, of shape (steps, cells, ...), over its devices."""
+        return _place(self.by_column, tree)
+
+    def bring_back(self, tree: Any) -> Any:
+        """Replicated arrays, as ordinary ones of this process."""
+        return tree if self.whole is None else jax.device_put(jax.device_get(tree))
+
+
+def _place(sharding: NamedSharding | None, tree: Any) -> Any:
+    if sharding is None:
+        return jax.device_put(tree)
+    return jax.tree.map(
+        lambda x: jax.make_array_from_process_local_data(sharding, np.asarray(x)), tree
+    )
