@@ -33,6 +33,7 @@ nav:
       - annotation.md
       - scale.md
       - jax.md
+      - adding-a-model.md
       - from-scvi-tools.md
   - Evidence:
       - performance.md

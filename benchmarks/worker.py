@@ -263,11 +263,13 @@ def step(job: dict) -> dict:
 
 
 def our_step(job: dict, adata: anndata.AnnData, **parts: Any) -> float:
-    from jaxscvi import train
+    from jaxscvi.train import loop
+    from jaxscvi.train.plan import Plan
 
     model = make(job, adata, **parts)
-    plan = train.Plan(max_epochs=5, batch_size=STEP_CELLS, enable_progress_bar=False)
-    run = train.run(model.vae, None, model.schema.encode(adata), plan, seed=0, epochs_done=0)
+    plan = Plan(max_epochs=5, batch_size=STEP_CELLS, enable_progress_bar=False)
+    data, rows = model.schema.encode(adata), np.arange(adata.n_obs)
+    run = loop.run(model.vae, None, data, rows, plan, seed=0, epochs_done=0)
     ends: dict[int, float] = {}
     for _, records in run:
         ends.setdefault(len(records), time.perf_counter())
@@ -275,7 +277,7 @@ def our_step(job: dict, adata: anndata.AnnData, **parts: Any) -> float:
 
 
 def own_loop_step(job: dict, adata: anndata.AnnData) -> float:
-    """`core.train_epoch` as a user's own loop calls it, with XLA's default options."""
+    """`core.train_epoch` as a user's own loop calls it."""
     import jax
 
     from jaxscvi import core

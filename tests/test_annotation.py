@@ -1,6 +1,7 @@
 import chex
 import jax
 import numpy as np
+import numpyro.distributions as dist
 import optax
 import pytest
 from scipy import special, stats
@@ -85,13 +86,13 @@ def test_the_bound_and_the_estimate_of_the_prior_agree_with_brute_force():
     np.testing.assert_allclose(
         special.logsumexp(estimates, 0) - np.log(len(keys)), density, atol=0.05
     )
-    unlabelled = over_keys(lambda vae, key: vae.prior_net.bound(key, z, None, False)[0]).mean(0)
-    labelled = [
-        over_keys(lambda vae, key, y=y: vae.prior_net.bound(key, z, np.full(3, y), False)[0]).mean(
-            0
-        )
-        for y in range(3)
-    ]
+
+    def bound(label):
+        q, cells = dist.Normal(z, 1).to_event(1), core.Cells(label=label)
+        kl = over_keys(lambda vae, key: vae.model.prior.kl(key, q, z, cells, False)[0])
+        return -kl.mean(0) - stats.norm.entropy()
+
+    unlabelled, labelled = bound(None), [bound(np.full(3, y)) for y in range(3)]
     log_q = vae.apply(variables, z, method="classify").T
     np.testing.assert_allclose(
         unlabelled, (np.exp(log_q) * (np.array(labelled) - log_q)).sum(0), rtol=1e-4

@@ -11,8 +11,7 @@ from sklearn.metrics import homogeneity_score
 
 from jaxscvi import SCANVI, SCVI, datasets
 from jaxscvi.cli.read import inputs
-from jaxscvi.data import stream
-from jaxscvi.report import analysis
+from jaxscvi.data import analysis, stream
 from jaxscvi.train import feed
 
 FORMULA = "=HYPERLINK(1)"

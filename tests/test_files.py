@@ -37,7 +37,7 @@ def attach(model, source, folder):
 def test_streamed_outputs_equal_those_in_memory(adata, model, write, name, form, tmp_path):
     adata.X = form(adata.X)
     streamed = attach(model, write(adata[:, ::-1].copy(), name), tmp_path)
-    assert streamed._data.on_disk
+    assert streamed._own().data.on_disk
     rows = [599, 5, 1, 5, *range(100, 400)]
     np.testing.assert_array_equal(
         streamed.get_latent_representation(indices=rows), model.get_latent_representation()[rows]
@@ -69,7 +69,7 @@ def test_several_files_a_layer_and_subsets(adata, write):
 def test_a_view_of_a_backed_file_streams(adata, write):
     backed = anndata.read_h5ad(write(adata), backed="r")
     model = SCVI(backed[[9, 3, 400], ::-2])
-    assert model._data.on_disk
+    assert model._own().data.on_disk
     np.testing.assert_array_equal(model.get_cells().counts, adata.X.toarray()[[9, 3, 400], ::-2])
 
 
@@ -99,7 +99,7 @@ def test_an_epoch_sees_every_cell_and_each_buffer_the_whole_file(n_cells, batch_
         feeder = feed.Feed(FakeData(n_cells), rows, min(batch_size, n_cells), Placement())
     buffers = list(feeder.buffers(np.random.default_rng(0)))
     assert np.array_equal(np.unique(buffers), rows)
-    assert np.size(buffers) < n_cells + feeder.legs_per_epoch * batch_size * 2
+    assert np.size(buffers) < n_cells + feeder.scans_per_epoch * batch_size * 2
     if n_cells > 1000:
         for buffer in buffers:
             assert np.mean(buffer < n_cells / 3) == pytest.approx(1 / 3, abs=0.05)

@@ -3,7 +3,6 @@
 import itertools
 import json
 import os
-import shutil
 import socket
 import subprocess
 import sys
@@ -15,11 +14,10 @@ import numpy as np
 import optax
 import pandas as pd
 import pytest
-from anndata import AnnData
 
 from jaxscvi import SCVI
 from jaxscvi.data import stream
-from jaxscvi.train import feed
+from jaxscvi.train import checkpoint, feed
 
 QUIET = {"enable_progress_bar": False}
 
@@ -153,15 +151,14 @@ def test_a_checkpoint_knows_its_optimiser_and_serves_a_second_stage(adata, tmp_p
         two_stages(1e-3)
 
 
-def test_a_checkpoint_of_release_0_2_0_resumes(tmp_path, caplog):
-    shutil.copytree(Path(__file__).parent / "saved/checkpoint", tmp_path, dirs_exist_ok=True)
-    counts = (np.arange(60 * 12).reshape(60, 12) ** 2 % 7).astype(np.float32)
-    model = SCVI(AnnData(counts), n_hidden=4, n_latent=2)
-    model.train(4, checkpoint_dir=tmp_path, **QUIET)
-    assert "after step 8" in caplog.text
-    losses = model.history["elbo_train"].to_numpy().ravel()
-    np.testing.assert_allclose(losses[:2], [22.874274, 22.782007], rtol=1e-7)
-    assert len(losses) == 4 and losses[3] < losses[0]
+def test_a_checkpoint_of_another_release_is_refused_and_kept(adata, tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoint, "__version__", "0.0.1")
+    SCVI(adata, batch_key="batch").train(2, checkpoint_dir=tmp_path, **QUIET)
+    monkeypatch.undo()
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(ValueError, match=r"another release of jaxscvi\. Finish its run"):
+        SCVI(adata, batch_key="batch").train(2, checkpoint_dir=tmp_path, **QUIET)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
 def test_devices_must_be_devices(adata):

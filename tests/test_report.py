@@ -9,7 +9,8 @@ from matplotlib.figure import Figure
 from sklearn.metrics import adjusted_rand_score
 
 from jaxscvi import SCVI, datasets, metrics, pl
-from jaxscvi.report import analysis, findings
+from jaxscvi.data import analysis
+from jaxscvi.report import findings
 
 QUIET = {"enable_progress_bar": False}
 MARKUP = "<img src=x onerror=alert(1)>$\\frac$"

@@ -47,7 +47,7 @@ def test_training_compiles_its_step_once_and_a_second_model_nothing(compiled):
         return model
 
     run(0)
-    assert sum("_checked_leg" in name or "train_step" in name for name in compiled()) == 1
+    assert sum("_checked_scan" in name or "train_step" in name for name in compiled()) == 1
     model = run(1)
     model.train(3, enable_progress_bar=False)
     for n_cells in (1, 7, 199, 700):
@@ -95,10 +95,10 @@ def test_early_stopping_keeps_the_best_epoch(adata):
 
 
 def test_ctrl_c_keeps_the_model_so_far(adata, monkeypatch, caplog):
-    legs = feed.Feed.scans
+    scans = feed.Feed.scans
 
     def interrupted(*arguments):
-        yield from itertools.islice(legs(*arguments), 3)
+        yield from itertools.islice(scans(*arguments), 3)
         raise KeyboardInterrupt
 
     monkeypatch.setattr(feed.Feed, "scans", interrupted)

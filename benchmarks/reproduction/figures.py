@@ -9,7 +9,7 @@ import pandas as pd
 from scipy.cluster import hierarchy
 
 from jaxscvi import pl
-from jaxscvi.report import analysis
+from jaxscvi.data import analysis
 from reproduction import experiments
 from reproduction.fits import CONTRASTS, Fits
 

@@ -1,26 +1,15 @@
 """The `jaxscvi` command."""
 
 import logging
-import re
 import shlex
 import sys
 import traceback
 from collections.abc import Sequence
 
 from jaxscvi.cli.arguments import parser
+from jaxscvi.support.messages import in_command, logger
 
 BAD_INPUT, FAILED, INTERRUPTED = 2, 1, 130
-# The library's advice, in the command's own terms.
-_FLAGS = {
-    r"pass layer='([^']*)'": r"pass --layer \1",
-    r"pass layer=None": "leave --layer out",
-    r"\(pass adata\.raw\.to_adata\(\), with layer=None\)": "(save it as a file of its own)",
-    r"check_counts=False": "--no-check-counts",
-    r"batch_correction=False": "--no-batch-correction",
-    r"pass sample_key": "use jaxscvi de --sample-key",
-    r"unlabeled_category": "--unlabeled",
-    r"adata\.(obs|X|layers|raw)": r"\1",
-}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -28,15 +17,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     words = list(sys.argv[1:] if argv is None else argv)
     arguments = parser().parse_args(words)
     arguments.command_line = shlex.join(["jaxscvi", *words])
-    logger, handler = logging.getLogger("jaxscvi"), logging.StreamHandler()
-    level = logger.level
+    handler, level, outside = logging.StreamHandler(), logger.level, in_command.set(True)
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     try:
-        from jaxscvi.cli import (
-            apply,  # After parsing, so that --help is quick.
-            fit,  # After parsing, so that --help is quick.
-        )
+        from jaxscvi.cli import apply, fit  # After parsing, so that --help is quick.
 
         commands = {"fit": fit, "demo": fit, "embed": apply, "de": apply, "annotate": apply}
         getattr(commands[arguments.command], arguments.command)(arguments)
@@ -52,12 +37,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)
+        in_command.reset(outside)
 
 
 def _one_line(error: Exception) -> str:
     text = str(error)
     if not isinstance(error, ValueError | OSError | MemoryError | FloatingPointError):
         text = f"{type(error).__name__}: {text} (--debug shows where)"
-    for pattern, flag in _FLAGS.items():
-        text = re.sub(pattern, flag, text)
     return " ".join([*text.split(), *getattr(error, "__notes__", [])])

@@ -1,7 +1,6 @@
 """`jaxscvi embed`, `de` and `annotate`: applying a saved model."""
 
 import argparse
-import logging
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -11,16 +10,15 @@ from anndata.utils import make_index_unique
 
 from jaxscvi.cli import folder, steps
 from jaxscvi.cli.read.inputs import Inputs, kind_of
-from jaxscvi.core.novelty import UNLIKE
 from jaxscvi.data.columns import column, read_labels
 from jaxscvi.data.dataset import Dataset
 from jaxscvi.data.on_disk import layers_of
 from jaxscvi.data.schema import QUERY_KEY, Schema
+from jaxscvi.evaluate.novelty import UNLIKE
 from jaxscvi.model import SCANVI, SCVI
 from jaxscvi.query import mapping
 from jaxscvi.saving import saved_model
-
-logger = logging.getLogger("jaxscvi")
+from jaxscvi.support.messages import logger
 
 
 class _Applied(NamedTuple):
@@ -94,7 +92,7 @@ def _write_embedding(
 def _apply(arguments: argparse.Namespace, results: folder.Results) -> _Applied:
     """Put the model on the inputs. It is adapted first, if their batches are new."""
     reference = saved_model.load(arguments.model, {})
-    schema, kind = reference.schema, SCANVI if reference.schema.labels else SCVI
+    schema, kind = reference.schema, {model.kind: model for model in (SCVI, SCANVI)}[reference.kind]
     if arguments.command == "annotate" and not schema.labels:
         raise ValueError(f"{arguments.model} knows no labels. Make one with fit --labels-key.")
 
@@ -125,7 +123,7 @@ def _apply(arguments: argparse.Namespace, results: folder.Results) -> _Applied:
         return _Applied(inputs, rows, kind.from_contents(reference, cells, data))
     results.reserve(folder.MODEL)
     extended = mapping.extend(reference, with_query, data)
-    new = mapping.query_rows(extended.vae.config, data)
+    new = mapping.trainable_rows(extended.vae.config, data)
     logger.info("Adapting the model to the %d cells of new batches.", len(new))
     model = kind.from_contents(extended, cells, data)
     steps.train(model)

@@ -3,11 +3,11 @@
 import argparse
 import contextlib
 import itertools
-import logging
 import tempfile
 import time
 import uuid
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -18,6 +18,7 @@ from jaxscvi import datasets
 from jaxscvi.cli import folder, steps
 from jaxscvi.cli.arguments import parser
 from jaxscvi.cli.read.inputs import Inputs
+from jaxscvi.data import analysis
 from jaxscvi.data.checks import genes_to_model
 from jaxscvi.data.columns import column, read_labels
 from jaxscvi.data.fields import Fields
@@ -25,10 +26,10 @@ from jaxscvi.data.files import Source
 from jaxscvi.data.joining import with_numbered_batches_apart
 from jaxscvi.data.labels import learn_labels
 from jaxscvi.model import SCANVI, SCVI
-from jaxscvi.report import analysis, page
-from jaxscvi.support.messages import require_whole, some
+from jaxscvi.model.base import BaseModel
+from jaxscvi.report import page
+from jaxscvi.support.messages import logger, require_whole, some
 
-logger = logging.getLogger("jaxscvi")
 _NAMES = (folder.MODEL, folder.RESULT, "markers.csv", folder.REPORT)
 _MOST_GENES, _VARIABLE_GENES, _MOST_HELD_OUT = 4000, 2000, 5000
 
@@ -89,7 +90,7 @@ def _run(
     return markers
 
 
-def _rescue(model: SCVI, error: Exception) -> None:
+def _rescue(model: BaseModel, error: Exception) -> None:
     """Keep a model whose results failed, outside the folder, which holds only whole runs."""
     with contextlib.suppress(OSError):
         path = Path(tempfile.gettempdir()) / f"jaxscvi-model-{uuid.uuid4().hex[:8]}"
@@ -132,8 +133,8 @@ def _genes(
     return genes
 
 
-def _trained(cells: Source, batch_key: str | None, arguments: argparse.Namespace) -> SCVI:
-    model = SCVI(
+def _trained(cells: Source, batch_key: str | None, arguments: argparse.Namespace) -> BaseModel:
+    model: Any = SCVI(
         cells,
         layer=arguments.layer,
         batch_key=batch_key,
@@ -155,7 +156,7 @@ def _trained(cells: Source, batch_key: str | None, arguments: argparse.Namespace
 
 
 def _write_results(
-    inputs: Inputs, rows: np.ndarray, model: SCVI, arguments: argparse.Namespace, draft: Path
+    inputs: Inputs, rows: np.ndarray, model: BaseModel, arguments: argparse.Namespace, draft: Path
 ) -> pd.DataFrame:
     adata, z = inputs.adata, np.asarray(model.get_latent_representation())
     logger.info("Laying out and clustering the cells.")
@@ -184,7 +185,7 @@ def _write_results(
     return markers
 
 
-def _markers(model: SCVI, groupby: str) -> pd.DataFrame:
+def _markers(model: BaseModel, groupby: str) -> pd.DataFrame:
     """Each group against the rest, but for groups that share no batch with another."""
     labels = read_labels(model.adata.obs, groupby, allow_missing=True)
     batch_key = model.schema.fields.batch_key

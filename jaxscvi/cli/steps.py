@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +15,8 @@ from jaxscvi.data.columns import read_labels
 from jaxscvi.data.features import is_gene
 from jaxscvi.report.page import versions
 from jaxscvi.saving import saved_model
+from jaxscvi.support.messages import logger
 
-logger = logging.getLogger("jaxscvi")
 DROPLET_KEY = "empty_droplet"
 
 

@@ -2,6 +2,7 @@
 
 JAX's generator costs more per entry than the likelihood does, and each shape takes a while to
 compile. Weights and dropout masks need less than it offers, so they hash positions instead.
+Every platform does so, which lets a seed mean the same on all of them.
 """
 
 import math
@@ -28,10 +29,10 @@ def dropout(key: Array, values: Array, rate: float) -> Array:
     return jnp.where(_uniform(key, values.shape) < rate, 0, values * (1 / (1 - rate)))
 
 
-def fan_in_uniform(gain: float) -> Callable[..., Array]:
-    """A Flax initialiser: uniform weights of variance ``gain**2 / inputs``."""
+def fan_in_uniform(scale: float) -> Callable[..., Array]:
+    """A Flax initialiser: uniform weights of variance ``scale**2 / inputs``."""
 
     def initialise(key: Array, shape: tuple[int, ...], dtype: Any = jnp.float32) -> Array:
-        return ((_uniform(key, shape) - 0.5) * gain * math.sqrt(12 / shape[0])).astype(dtype)
+        return ((_uniform(key, shape) - 0.5) * scale * math.sqrt(12 / shape[0])).astype(dtype)
 
     return initialise

@@ -10,20 +10,23 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxscvi.compiler.cpu_forms import CpuForm
+
 _MANTISSA_BITS, _EXPONENT_BIAS = 23, 127
 _BITS_OF_ROOT_HALF = 0x3F3504F3
 
 
 @jax.jit
-def log(t: Array) -> Array:
-    """As `jnp.log`."""
+def _log(t: Array) -> Array:
     return _log_of_sum(0, t) if t.dtype == jnp.float32 else jnp.log(t)
 
 
 @jax.jit
-def log1p(u: Array) -> Array:
-    """As `jnp.log1p`."""
+def _log1p(u: Array) -> Array:
     return _log_of_sum(1, u) if u.dtype == jnp.float32 else jnp.log1p(u)
+
+
+log, log1p = CpuForm(jnp.log, _log), CpuForm(jnp.log1p, _log1p)
 
 
 def _log_of_sum(offset: int, u: Array) -> Array:

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxscvi.core.cells import Cells
-from jaxscvi.core.posterior import decode, rho_under_batches
-from jaxscvi.core.vae import VAE, Posterior, Variables
+from jaxscvi.core.outputs import decode, rho_under_batches
+from jaxscvi.core.posterior import Posterior
+from jaxscvi.core.vae import VAE, Variables
 
 _CHUNK_ENTRIES = 2**20
 _MOST_BATCHES = 64

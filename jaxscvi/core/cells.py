@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from scipy.sparse import issparse
 
-from jaxscvi.core.config import Config
+from jaxscvi.core.sparse import dense, is_concrete, with_row_per_cell
 
 
 class Cells(NamedTuple):
@@ -16,7 +17,8 @@ class Cells(NamedTuple):
     Attributes
     ----------
     counts
-        Shape (cells, genes). May be None where only the covariates matter, as in `decode`.
+        Shape (cells, genes): dense, SciPy sparse, or JAX's BCOO or BCSR. May be None where only
+        the covariates matter, as in `decode`.
     batch
         Integer codes of the experimental batch, shape (cells,). May be None with one batch.
     categorical
@@ -29,6 +31,8 @@ class Cells(NamedTuple):
         For training scANVI: integer codes, with -1 for no label, shape (cells,).
     measured
         A mask of shape (cells, genes). Where it is False, the count is unknown and is ignored.
+    extra
+        A dict of any further arrays with a row per cell, for parts of your own.
     """
 
     counts: Any = None
@@ -38,10 +42,40 @@ class Cells(NamedTuple):
     size_factor: Any = None
     label: Any = None
     measured: Any = None
+    extra: Any = None
+
+    @property
+    def n_cells(self) -> int:
+        """The number of rows."""
+        return (jax.tree.leaves(self)[0] if self.counts is None else self.counts).shape[0]
 
     def take(self, rows: Any) -> "Cells":
         """The cells at `rows`: positions, a mask or a slice."""
-        return jax.tree.map(lambda values: values[rows], self)
+        if is_concrete(rows) and rows.dtype != bool:
+            require_rows("rows", rows, -self.n_cells, self.n_cells)
+        if issparse(self.counts) and not isinstance(rows, jax.core.Tracer):
+            others = jax.tree.map(lambda values: values[rows], self._replace(counts=None))
+            return others._replace(counts=self.counts.tocsr()[rows])
+        counts = with_row_per_cell(self.counts)
+        cells = self._replace(counts=dense(counts) if hasattr(counts, "nse") else counts)
+        return jax.tree.map(lambda values: values[rows], cells)
+
+
+def _children(cells: Cells) -> tuple[list[tuple[Any, Any]], None]:
+    """To `jit`, `vmap` and `device_put`, sparse counts too are arrays with a row per cell."""
+    fields = cells._replace(counts=with_row_per_cell(cells.counts))._asdict()
+    return [(jax.tree_util.GetAttrKey(name), value) for name, value in fields.items()], None
+
+
+jax.tree_util.register_pytree_with_keys(Cells, _children, lambda _, fields: Cells(*fields))
+jax.export.register_namedtuple_serialization(Cells, serialized_name="jaxscvi.Cells")
+
+
+def require_rows(name: str, rows: Any, least: int, n_cells: int) -> None:
+    """Raise `IndexError` for a row out of range, where JAX would take the nearest one."""
+    rows = np.asarray(rows)
+    if len(outside := rows[(rows < least) | (rows >= n_cells)]):
+        raise IndexError(f"{name} holds row {outside[0]}, but the cells are 0 to {n_cells - 1}.")
 
 
 def only_measured(cells: Cells, values: Any) -> Any:
@@ -49,42 +83,6 @@ def only_measured(cells: Cells, values: Any) -> Any:
     return values if cells.measured is None else jnp.where(cells.measured, values, 0)
 
 
-def check_shapes(config: Config, cells: Cells, n_cells: int) -> None:
-    """Raise `ValueError` if a field that `config` needs is missing, or has a wrong shape."""
-    fields = {
-        "counts": (False, (n_cells, config.n_genes)),
-        "batch": (config.n_batches > 1, (n_cells,)),
-        "categorical": (bool(config.n_categories), (n_cells, len(config.n_categories))),
-        "continuous": (config.n_continuous > 0, (n_cells, config.n_continuous)),
-        "size_factor": (config.library == "size_factor", (n_cells,)),
-        "label": (False, (n_cells,)),
-        "measured": (False, (n_cells, config.n_genes)),
-    }
-    for name, (needed, shape) in fields.items():
-        found = getattr(getattr(cells, name), "shape", None)
-        if found != shape and (needed or found is not None):
-            raise ValueError(f"This Config needs Cells.{name} of shape {shape}, not {found}.")
-
-
-def level_codes(config: Config, cells: Cells, n_cells: int) -> list[Any]:
-    """The codes of the batch, then of each categorical covariate: each of shape (cells,)."""
-    batch = np.zeros(n_cells, np.int32) if cells.batch is None else cells.batch
-    return [batch, *(cells.categorical[:, i] for i in range(len(config.n_categories)))]
-
-
-def covariate_matrix(config: Config, cells: Cells, n_cells: int) -> Array:
-    """One-hot batches and categories, then continuous covariates: shape (cells, n_covariates).
-
-    A level that came with a query has no column.
-    """
-    check_shapes(config, cells, n_cells)
-    # Compiled code cannot raise, so a code out of range gives NaN rather than a plausible number.
-    columns = [
-        jnp.where(((codes >= 0) & (codes < n))[:, None], jax.nn.one_hot(codes, width), jnp.nan)
-        for codes, n, width in zip(
-            level_codes(config, cells, n_cells), config.levels, config.reference_levels, strict=True
-        )
-    ]
-    if config.n_continuous:
-        columns.append(cells.continuous)
-    return jnp.concatenate(columns, axis=1)
+def measured_counts(cells: Cells) -> Array:
+    """The counts as dense floats, with zeros for the genes that were not measured."""
+    return jnp.asarray(only_measured(cells, dense(cells.counts)), float)

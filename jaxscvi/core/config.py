@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from jaxscvi.core.parts.libraries import LIBRARIES
+from jaxscvi.core.parts.likelihoods import LIKELIHOODS
 from jaxscvi.support.messages import require_between, require_choice, require_whole
 
 NORM_PLACES = ("encoder", "decoder", "both", "none")
@@ -75,9 +77,9 @@ class Config:
             require_whole(name, getattr(self, name))
         require_between("dropout_rate", self.dropout_rate, 0, 1, "[)")
         require_between("input_dropout_rate", self.input_dropout_rate, 0, 1, "[)")
-        require_choice("gene_likelihood", self.gene_likelihood, ("zinb", "nb", "poisson"))
+        require_choice("gene_likelihood", self.gene_likelihood, LIKELIHOODS)
         require_choice("dispersion", self.dispersion, ("gene", "gene-batch"))
-        require_choice("library", self.library, ("latent", "observed", "size_factor", "none"))
+        require_choice("library", self.library, LIBRARIES)
         require_choice("use_batch_norm", self.use_batch_norm, NORM_PLACES)
         require_choice("use_layer_norm", self.use_layer_norm, NORM_PLACES)
         require_choice("encode_covariates", self.encode_covariates, (False, True))
@@ -91,6 +93,11 @@ class Config:
     def reference_levels(self) -> tuple[int, ...]:
         """The `levels` that the networks were made with, before any query."""
         return (*self.earlier_levels, self.levels)[0]
+
+    @property
+    def query_adds_levels(self) -> bool:
+        """Whether the last query brought a batch or a category, and so has weights to train."""
+        return bool(self.earlier_levels) and self.levels != self.earlier_levels[-1]
 
     @property
     def n_covariates(self) -> int:

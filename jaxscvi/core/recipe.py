@@ -1,7 +1,7 @@
 """The default training recipe, which follows from the data's size, shape and depth."""
 
 import math
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -49,6 +49,7 @@ def default_covariate_rank(n_levels: int) -> int | None:
     return 32 if n_levels > 64 else None
 
 
+@cache  # The same arguments give the same object, so `train_step` need not compile again.
 def default_optimizer(
     n_steps: int, n_cells: int, n_genes: int, fresh: bool = False
 ) -> optax.GradientTransformation:
@@ -57,7 +58,7 @@ def default_optimizer(
     Pass `fresh` for weights from `init_variables`. On few cells the decoder's heads then decay
     faster, which stops them from memorising, but would erase what a trained model knows.
     """
-    return _adamw(**_settings(n_steps, n_cells, n_genes, fresh))
+    return _adamw(n_genes, **_settings(n_steps, n_cells, n_genes, fresh))
 
 
 def _settings(n_steps: int, n_cells: int, n_genes: int, fresh: bool) -> dict[str, Any]:
@@ -68,14 +69,16 @@ def _settings(n_steps: int, n_cells: int, n_genes: int, fresh: bool) -> dict[str
     return {name: np.float32(value) for name, value in settings.items()}
 
 
-def _adamw(n_steps: Any, decay: Any, head_share: Any) -> optax.GradientTransformation:
+def _adamw(n_genes: int, n_steps: Any, decay: Any, head_share: Any) -> optax.GradientTransformation:
     def rate(step: Any) -> Any:
         progress = (step + 0.5) / n_steps
         return PEAK_LEARNING_RATE * jnp.clip(progress / 0.1, 0, 1) * jnp.clip(1 - progress, 0, 1)
 
     def kernels(in_heads: bool) -> Any:
-        def chosen(path: tuple[Any, ...], _: Any) -> bool:
-            return path[-1].key == "kernel" and (path[-2].key in ("rho", "gate")) == in_heads
+        def chosen(path: tuple[Any, ...], weights: Any) -> bool:
+            names = [getattr(step, "key", "") for step in path]
+            is_head = _is_head(names, weights.shape, n_genes)
+            return is_head if in_heads else names[-1] == "kernel" and not is_head
 
         return partial(jax.tree.map_with_path, chosen)
 
@@ -87,12 +90,23 @@ def _adamw(n_steps: Any, decay: Any, head_share: Any) -> optax.GradientTransform
     )
 
 
-# The same optimiser with its settings in its state, so that one compiled program serves any run.
-SHARED_OPTIMIZER = optax.inject_hyperparams(_adamw)(n_steps=1.0, decay=0.0, head_share=0.0)
+def _is_head(names: list[str], shape: tuple[int, ...], n_genes: int) -> bool:
+    """Whether weights give the logits of `rho` or the gate. Any decoder's are known by shape."""
+    if names[0] == "decoder":
+        return shape[1:] == (n_genes,) and "hidden" not in names
+    return names[0].startswith("query_") and names[1] in ("rho", "gate")
+
+
+@cache
+def adjustable_optimizer(n_genes: int) -> optax.GradientTransformation:
+    """`default_optimizer` with its settings in its state, so that one program serves any run."""
+    return optax.inject_hyperparams(partial(_adamw, n_genes))(
+        n_steps=1.0, decay=0.0, head_share=0.0
+    )
 
 
 def with_settings(state: Any, n_steps: int, n_cells: int, n_genes: int, fresh: bool) -> Any:
-    """A state of `SHARED_OPTIMIZER`, set to act as `default_optimizer` with these arguments."""
+    """A state of `adjustable_optimizer`, set to act as `default_optimizer` with these arguments."""
     settings = {
         name: value.astype(state.hyperparams[name].dtype)
         for name, value in _settings(n_steps, n_cells, n_genes, fresh).items()

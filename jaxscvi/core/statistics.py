@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from jaxscvi.core.cells import Cells, check_shapes, level_codes
+from jaxscvi.core.cells import Cells
 from jaxscvi.core.config import Config
-from jaxscvi.core.labels import label_statistics
+from jaxscvi.core.parts.context import check_shapes, level_codes
+from jaxscvi.core.parts.label_prior import label_statistics
+from jaxscvi.core.sparse import to_scipy
 
 # Keeps the library's prior proper when every cell of a batch has the same total.
 _LEAST_LIBRARY_VARIANCE = 0.01
@@ -46,16 +48,14 @@ def summarise(config: Config, cells: Cells) -> dict[str, Any]:
     config
         The model's configuration.
     cells
-        The training cells. `counts`, of shape (cells, genes), may be dense or SciPy sparse.
+        The training cells.
 
     Returns
     -------
     The arrays that `init_variables` stores in ``variables["statistics"]``.
     """
     check_shapes(config, cells, cells.counts.shape[0])
-    counts = sparse.csr_array(
-        cells.counts if sparse.issparse(cells.counts) else np.asarray(cells.counts)
-    )
+    counts = to_scipy(cells.counts)
     if not np.isfinite(counts.data).all() or (counts.data < 0).any() or not counts.data.any():
         raise ValueError("Cells.counts must be finite, not negative, and not all zero.")
     if cells.measured is not None and not np.all(cells.measured):
@@ -104,7 +104,7 @@ def summarise_blocks(
     feature_mean = by_level[:n_batches].sum(axis=0) / kept.sum()
     feature_variance = np.maximum(squares / kept.sum() - feature_mean**2, 0)
     sizes = members(slice(None)).sum(axis=1, dtype=np.float64)
-    trust, gains = _trust_and_gains(sizes, by_level, feature_mean, feature_variance)
+    trust, speeds = _trust_and_speeds(sizes, by_level, feature_mean, feature_variance)
 
     # A pseudo-count per gene, spread as in all cells, keeps every share positive.
     overall = (by_batch.sum(0) + 1) / (by_batch.sum() + n_genes)
@@ -120,9 +120,14 @@ def summarise_blocks(
         "feature_mean": feature_mean,
         "feature_scale": 1 / (np.sqrt(feature_variance) + _SPREAD_OFFSET),
         "log_shares": np.log(weight * shares + (1 - weight) * overall),
-        "covariate_gains": np.concatenate([gains, np.ones(config.n_continuous)]),
+        "covariate_gains": np.concatenate([speeds, np.ones(config.n_continuous)]),
     }
     statistics: dict[str, Any] = {k: np.asarray(v, np.float32) for k, v in arrays.items()}
+    for name, values in (cells.extra or {}).items():
+        if "/" in name:  # It divides the paths of a saved model's arrays.
+            raise ValueError(f"The name of an extra array cannot hold a slash, as {name!r} does.")
+        means = np.nan_to_num(values).mean(axis=0, dtype=float)
+        statistics.setdefault("extra_means", {})[name] = np.asarray(means, np.float32)
     if config.n_labels:
         if cells.label is None:
             raise ValueError("This Config has labels, so it needs Cells.label.")
@@ -171,7 +176,7 @@ def _codes(config: Config, cells: Cells, n_cells: int) -> list[np.ndarray]:
     return codes
 
 
-def _trust_and_gains(
+def _trust_and_speeds(
     sizes: np.ndarray, sums: np.ndarray, mean: np.ndarray, variance: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """How far to believe each batch's or category's mean, and how fast to learn more: 0 to 1.

@@ -1,6 +1,6 @@
 """Training: `init`, one jitted step, and a compiled loop over that step."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,15 +11,17 @@ import optax
 from flax import struct
 from jax import Array
 
-from jaxscvi.core.cells import Cells
-from jaxscvi.core.vae import VAE, ElboTerms, Variables
-
-Penalty = Callable[[Any, ElboTerms, Cells], Array]
-"""An extra term in the loss: ``(params, terms, cells) -> scalar``, in nats per cell."""
+from jaxscvi.compiler.programs import Program, partitioned_by_compiler, varying_axes
+from jaxscvi.core.cells import Cells, require_rows
+from jaxscvi.core.losses import Penalty, negative_elbo
+from jaxscvi.core.sparse import PaddedRows, dense, is_concrete, with_row_per_cell
+from jaxscvi.core.vae import VAE, Variables
+from jaxscvi.core.variational_model import ElboTerms
+from jaxscvi.support.messages import those_named_by
 
 
 class TrainState(struct.PyTreeNode):
-    """All that a step needs. The arrays are pytree leaves; the last three fields are static."""
+    """All that a step needs. The arrays are pytree leaves; the last four fields are static."""
 
     variables: Variables
     optimizer_state: optax.OptState
@@ -29,10 +31,11 @@ class TrainState(struct.PyTreeNode):
     vae: VAE = struct.field(pytree_node=False)
     optimizer: optax.GradientTransformation = struct.field(pytree_node=False)
     penalties: tuple[Penalty, ...] = struct.field(pytree_node=False)
+    objective: Penalty = struct.field(pytree_node=False, default=negative_elbo)
 
 
 class StepInfo(NamedTuple):
-    """Means over a minibatch. Only `loss` has the warmed-up KL weight and the penalties."""
+    """Means over a minibatch. `loss` is what is minimised: the objective and the penalties."""
 
     loss: Array
     elbo: Array
@@ -48,6 +51,7 @@ def init(
     optimizer: optax.GradientTransformation,
     kl_warmup_steps: int = 0,
     penalties: Sequence[Penalty] = (),
+    objective: Penalty = negative_elbo,
 ) -> TrainState:
     """Start a run.
 
@@ -63,11 +67,13 @@ def init(
         The steps over which the weight of `KL(z)` rises to 1.
     penalties
         Extra terms in the loss, such as `MMD`.
+    objective
+        The main term of the loss, called as a penalty is.
     """
     variables, optimizer_state = _initial_arrays(vae, variables, optimizer)
     key, step, warmup = jax.device_put((key, np.int32(0), kl_warmup_steps + np.int32(0)))
     return TrainState(
-        variables, optimizer_state, key, step, warmup, vae, optimizer, tuple(penalties)
+        variables, optimizer_state, key, step, warmup, vae, optimizer, tuple(penalties), objective
     )
 
 
@@ -80,7 +86,21 @@ def _initial_arrays(vae: VAE, variables: Variables, optimizer: optax.GradientTra
     return variables, jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), optimizer_state)
 
 
-@jax.jit
+def _dense_minibatch(state: TrainState, cells: Cells) -> tuple:
+    """Its number of non-zeros would otherwise be a new shape to compile at every step."""
+    is_padded = isinstance(cells.counts, PaddedRows)
+    return state, cells if is_padded else cells._replace(counts=dense(cells.counts))
+
+
+def _checked_order(state: TrainState, cells: Cells, order: Any) -> tuple:
+    if np.ndim(order) != 2 or not jnp.issubdtype(order.dtype, jnp.integer):
+        raise ValueError("order must be an array of whole numbers, of shape (steps, minibatch).")
+    if is_concrete(order) and getattr(order, "is_fully_addressable", True):
+        require_rows("order", order, 0, cells.n_cells)
+    return state, cells._replace(counts=with_row_per_cell(cells.counts)), order
+
+
+@partial(Program, prepare=_dense_minibatch)
 def train_step(state: TrainState, cells: Cells) -> tuple[TrainState, StepInfo]:
     """Take one gradient step on a minibatch.
 
@@ -95,46 +115,50 @@ def train_step(state: TrainState, cells: Cells) -> tuple[TrainState, StepInfo]:
     -------
     The next state, and the minibatch's metrics before the step.
     """
-    key, sample_key, dropout_key = jax.random.split(state.key, 3)
+    return partitioned_by_compiler(_step, state, cells)
+
+
+def _step(state: TrainState, cells: Cells, scale: Any = 1.0) -> tuple[TrainState, StepInfo]:
+    losses = (state.objective, *state.penalties)
+    next_key, *keys = jax.random.split(state.key, 3 + len(losses))
+    # Under `shard_map`, devices that hold the same weights and other cells share one step.
+    shards = tuple(sorted(varying_axes(cells) - varying_axes(state.variables)))
+    if shards:
+        keys = [jax.random.fold_in(key, jax.lax.axis_index(shards)) for key in keys]
+    sample_key, dropout_key, *loss_keys = keys
     kl_weight = jnp.minimum((state.step + 1) / jnp.maximum(state.kl_warmup_steps, 1), 1)
 
-    def objective(trainable: Any) -> tuple[Array, tuple[ElboTerms, Variables]]:
-        params = {**state.variables["params"], **trainable}
-        terms, updated = state.vae.apply(
-            {**state.variables, "params": params},
-            sample_key,
-            cells,
-            train=True,
-            rngs={"dropout": dropout_key},
-            mutable=["batch_stats"],
-        )
-        loss = jnp.mean(kl_weight * terms.kl_z + terms.kl_library - terms.reconstruction)
-        loss += jnp.mean(terms.classification)
-        loss += sum(penalty(params, terms, cells) for penalty in state.penalties)
-        return loss, (terms, updated)
+    def measure(vae: VAE, params: Any) -> StepInfo:
+        terms: ElboTerms = vae(sample_key, cells, train=True)
+        offered = {"step": state.step, "kl_weight": kl_weight, "model": vae.model}
+        loss = jnp.mean(terms.classification)
+        for term, key in zip(losses, loss_keys, strict=True):
+            loss += jnp.mean(term(params, terms, cells, **those_named_by(term, key=key, **offered)))
+        parts = (terms.elbo, terms.reconstruction, terms.kl_z, terms.kl_library)
+        return StepInfo(scale * loss, *map(jnp.mean, parts))
+
+    def loss(trainable: Any) -> tuple[Array, tuple[StepInfo, Variables]]:
+        variables = {**state.variables, "params": {**state.variables["params"], **trainable}}
+        options = {"method": measure, "rngs": {"dropout": dropout_key}, "mutable": ["batch_stats"]}
+        found = state.vae.apply(variables, variables["params"], **options)
+        info, batch_stats = jax.lax.pmean(found, shards) if shards else found
+        return info.loss, (info, batch_stats)
 
     # The optimiser never sees a frozen weight, so not even its weight decay can move one.
     params = state.vae.trainable(state.variables["params"])
-    (loss, (terms, updated)), grads = jax.value_and_grad(objective, has_aux=True)(params)
+    grads, (info, batch_stats) = jax.grad(loss, has_aux=True)(params)
+    for_line_search = {"value": info.loss, "grad": grads, "value_fn": lambda p: loss(p)[0]}
     updates, optimizer_state = optax.with_extra_args_support(state.optimizer).update(
-        grads,
-        state.optimizer_state,
-        params,
-        value=loss,
-        grad=grads,
-        value_fn=lambda p: objective(p)[0],
+        grads, state.optimizer_state, params, **for_line_search
     )
     params = {**state.variables["params"], **optax.apply_updates(params, updates)}
-    variables = {**state.variables, **updated, "params": params}
-    info = StepInfo(
-        loss, *map(jnp.mean, (terms.elbo, terms.reconstruction, terms.kl_z, terms.kl_library))
-    )
+    variables = {**state.variables, **batch_stats, "params": params}
     return state.replace(
-        variables=variables, optimizer_state=optimizer_state, key=key, step=state.step + 1
+        variables=variables, optimizer_state=optimizer_state, key=next_key, step=state.step + 1
     ), info
 
 
-@jax.jit
+@partial(Program, prepare=_checked_order)
 def train_epoch(state: TrainState, cells: Cells, order: Array) -> tuple[TrainState, StepInfo]:
     """Run `train_step` many times in one compiled program.
 
@@ -145,10 +169,19 @@ def train_epoch(state: TrainState, cells: Cells, order: Array) -> tuple[TrainSta
     cells
         The data, best already on the device.
     order
-        The rows of `cells` in each minibatch, shape (steps, minibatch size).
+        The rows of `cells` in each minibatch, shape (steps, minibatch size). A row out of range
+        is an `IndexError`; inside a compiled program, which cannot raise, it gives NaN.
 
     Returns
     -------
     The last state, and each step's metrics, of shape (steps,).
     """
-    return jax.lax.scan(lambda state, rows: train_step(state, cells.take(rows)), state, order)
+    return partitioned_by_compiler(_epoch, state, cells, order)
+
+
+def _epoch(state: TrainState, cells: Cells, order: Array) -> tuple[TrainState, StepInfo]:
+    def step(state: TrainState, rows: Array) -> tuple[TrainState, StepInfo]:
+        in_range = ((rows >= 0) & (rows < cells.n_cells)).all()
+        return _step(state, cells.take(rows), jnp.where(in_range, 1.0, jnp.nan))
+
+    return jax.lax.scan(step, state, order)

@@ -35,6 +35,8 @@ def init_variables(vae: VAE, key: Array, statistics: dict[str, Any]) -> Variable
         categorical=jnp.zeros((1, len(config.n_categories)), int),
         continuous=jnp.zeros((1, config.n_continuous)),
         size_factor=jnp.ones(1),
+        # Whole numbers pass for codes and for measurements alike.
+        extra=jax.tree.map(lambda x: jnp.zeros((1, *x.shape), int), statistics.get("extra_means")),
     )
     return vae.apply({"statistics": statistics}, key, cell, rngs={"params": key}, mutable=True)[1]
 

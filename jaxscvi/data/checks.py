@@ -1,7 +1,5 @@
 """What data must have as a whole for a model to use them, once their values are known good."""
 
-import logging
-
 import numpy as np
 import pandas as pd
 
@@ -9,9 +7,8 @@ from jaxscvi.data.dataset import Dataset
 from jaxscvi.data.features import is_gene
 from jaxscvi.data.files import Source
 from jaxscvi.data.panels import Panels
-from jaxscvi.support.messages import some
+from jaxscvi.support.messages import logger, slot, some
 
-logger = logging.getLogger("jaxscvi")
 _LEAST_EMPTY_BATCH = 10
 
 
@@ -42,7 +39,7 @@ def require_counts(data: Dataset, obs: pd.DataFrame, batch_names: list[str]) -> 
     for key in obs.columns[obs.columns.astype(str).str.endswith("observed_lib_size")]:
         if (gone := empty & (pd.to_numeric(obs[key], errors="coerce") > 0).to_numpy()).any():
             raise ValueError(
-                f"The counts of {gone.sum():,} cell(s) are gone, though adata.obs[{key!r}] shows "
+                f"The counts of {gone.sum():,} cell(s) are gone, though {slot('obs', key)} shows "
                 "that they had some, as in scvi-tools' minified data. Use the embedding in its "
                 "obsm, or get the file with the counts."
             )

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxscvi.support.messages import not_found
+from jaxscvi.support.messages import not_found, slot
 
 
 def label_of(value: Any) -> str:
@@ -13,6 +13,11 @@ def label_of(value: Any) -> str:
     if isinstance(value, float | np.floating) and float(value).is_integer():
         return str(int(value))
     return str(value)
+
+
+def labels_of(values: Any) -> list[str]:
+    """One label or several, as a list of their texts."""
+    return list(map(label_of, values if pd.api.types.is_list_like(values) else [values]))
 
 
 def column(obs: pd.DataFrame, key: str) -> pd.Series:
@@ -23,11 +28,9 @@ def column(obs: pd.DataFrame, key: str) -> pd.Series:
             "several together, join them into a new column."
         )
     if key not in obs.columns:
-        raise ValueError(not_found("column of adata.obs", key, obs.columns))
+        raise ValueError(not_found(f"column of {slot('obs')}", key, obs.columns))
     if isinstance(obs[key], pd.DataFrame):
-        raise ValueError(
-            f"adata.obs has several columns named {key!r}. Rename or drop all but one."
-        )
+        raise ValueError(f"Several columns are named {key!r}. Rename or drop all but one.")
     return obs[key]
 
 
@@ -42,20 +45,22 @@ def read_labels(obs: pd.DataFrame, key: str, allow_missing: bool = False) -> pd.
     return pd.Categorical.from_codes(codes, used)
 
 
-def read_numbers(obs: pd.DataFrame, key: str) -> np.ndarray:
+def read_numbers(obs: pd.DataFrame, key: str, table: str = "obs") -> np.ndarray:
     """A column as finite float64 numbers, of shape (cells,)."""
     values = column(obs, key)
-    refuse_cells(obs, key, values.isna().to_numpy(), "missing")
+    refuse_cells(obs, key, values.isna().to_numpy(), "missing", table)
     numbers = pd.to_numeric(values.astype(object), errors="coerce").to_numpy(np.float64)
-    refuse_cells(obs, key, np.isnan(numbers), "not a number")
-    refuse_cells(obs, key, np.isinf(numbers), "infinite")
+    refuse_cells(obs, key, np.isnan(numbers), "not a number", table)
+    refuse_cells(obs, key, np.isinf(numbers), "infinite", table)
     return numbers
 
 
-def refuse_cells(obs: pd.DataFrame, key: str, bad: np.ndarray, fault: str) -> None:
+def refuse_cells(
+    obs: pd.DataFrame, key: str, bad: np.ndarray, fault: str, table: str = "obs"
+) -> None:
     """Raise `ValueError` if the mask `bad` marks any cell."""
     if bad.any():
         raise ValueError(
-            f"adata.obs[{key!r}] is {fault} in {bad.sum():,} cell(s), the first being "
+            f"{slot(table, key)} is {fault} in {bad.sum():,} cell(s), the first being "
             f"{obs.index[bad.argmax()]!r}. Correct those values or drop those cells."
         )

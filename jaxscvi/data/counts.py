@@ -9,7 +9,7 @@ from anndata import AnnData
 from scipy import sparse
 
 from jaxscvi.data.normalised import describe_normalisation
-from jaxscvi.support.messages import not_found
+from jaxscvi.support.messages import not_found, slot, spelled
 
 BLOCK_ENTRIES = 2**22
 SAMPLED_CELLS = 300
@@ -50,14 +50,14 @@ def read_counts(adata: AnnData, layer: str | None, check_counts: bool = True) ->
     if layer is not None and layer not in adata.layers:
         raise ValueError(not_found("layer", layer, filter(None, adata.layers)))
     matrix = adata.X if layer is None else adata.layers[layer]
-    place = "adata.X" if layer is None else f"adata.layers[{layer!r}]"
+    place = slot("X") if layer is None else slot("layers", layer)
     columns = None
     if layer is None and check_counts and counts_are_in_raw(adata):
         columns = columns_by_name(adata.raw.var_names, adata.var_names)
     if columns is not None:
-        matrix, place = pick_columns(to_csr(adata.raw.X), columns), "adata.raw.X"
+        matrix, place = pick_columns(to_csr(adata.raw.X), columns), slot("raw.X")
     if matrix is None:
-        raise ValueError(f"adata.X is empty. {where_counts_are(adata, layer)}")
+        raise ValueError(f"{place} is empty. {where_counts_are(adata, layer)}")
     counts = to_csr(matrix)
     check_values(
         counts,
@@ -126,9 +126,10 @@ def check_values(
                 f"(column {column}). {remedy} {advice()}"
             )
     if check_counts and (kind_of_values := _describe(counts)):
+        unchecked = spelled("check_counts=False", "--no-check-counts")
         raise ValueError(
             f"The values in {place} are not counts: they look {kind_of_values}. {advice()} "
-            "If they are counts after all, pass check_counts=False."
+            f"If they are counts after all, pass {unchecked}."
         )
 
 
@@ -177,14 +178,15 @@ def pick_columns(counts: sparse.csr_array, columns: np.ndarray) -> sparse.csr_ar
 def where_counts_are(adata: AnnData, layer: str | None) -> str:
     """Point to the other matrices of `adata` whose first cells hold whole, non-negative numbers."""
     others = {
-        f"adata.layers[{k!r}] (pass layer={k!r})": v
+        spelled(f"adata.layers[{k!r}] (pass layer={k!r})", f"layers[{k!r}] (pass --layer {k})"): v
         for k, v in adata.layers.items()
         if k and k != layer
     }
     if layer is not None and adata.X is not None:
-        others["adata.X (pass layer=None)"] = adata.X
+        others[spelled("adata.X (pass layer=None)", "X (leave --layer out)")] = adata.X
     if adata.raw is not None:
-        others["adata.raw (pass adata.raw.to_adata(), with layer=None)"] = adata.raw.X
+        advice = spelled("pass adata.raw.to_adata(), with layer=None", "save it as its own file")
+        others[f"{slot('raw')} ({advice})"] = adata.raw.X
     for name, matrix in others.items():
         values = to_csr(matrix[:SAMPLED_CELLS]).data
         if len(values) and np.array_equal(np.abs(np.rint(values)), values):

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Self
 
 from jaxscvi.data.files import Source
-from jaxscvi.support.messages import require_choice
+from jaxscvi.support.messages import require_choice, some
 
 RECORDED: Any = ...  # The default of an argument that `setup_anndata` may have set.
 _UNS_KEY = "jaxscvi_setup"
@@ -23,10 +23,14 @@ class Fields:
     continuous_covariate_keys: Any = ()
     check_counts: bool = True
     unlabeled_category: str = "Unknown"
+    extra_categorical_keys: Any = ()
+    extra_numeric_keys: Any = ()
 
     def __post_init__(self) -> None:
-        self.categorical_covariate_keys = as_list(self.categorical_covariate_keys)
-        self.continuous_covariate_keys = as_list(self.continuous_covariate_keys)
+        for name, value in vars(self).items():
+            setattr(self, name, as_list(value) if name.endswith("_keys") else value)
+        if both := {*self.extra_categorical_keys} & {*self.extra_numeric_keys}:
+            raise ValueError(f"{some(both)} cannot be both categorical and numeric.")
         self.check_counts = bool(self.check_counts)
 
     def record_in(self, adata: Source) -> None:

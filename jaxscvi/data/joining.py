@@ -1,6 +1,5 @@
 """The one rule by which several inputs become one data set, in memory or on disk."""
 
-import logging
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,9 +11,8 @@ from anndata.utils import make_index_unique
 
 from jaxscvi.data.columns import read_labels
 from jaxscvi.data.panels import Panels
-from jaxscvi.support.messages import some
+from jaxscvi.support.messages import logger, some
 
-logger = logging.getLogger("jaxscvi")
 _EXTENSION = re.compile(r"\.(h5ad|zarr|h5|hdf5|mtx|csv|tsv|txt|tab)(\.gz)?$", re.IGNORECASE)
 
 

@@ -1,15 +1,12 @@
 """Reading scANVI's labels."""
 
-import logging
-
 import numpy as np
 import pandas as pd
 
 from jaxscvi.data.columns import read_labels
 from jaxscvi.data.fields import Fields
-from jaxscvi.support.messages import some
+from jaxscvi.support.messages import logger, slot, some, spelled
 
-logger = logging.getLogger("jaxscvi")
 MAX_LABELS = 1000
 
 
@@ -23,12 +20,12 @@ def given_labels(obs: pd.DataFrame, fields: Fields) -> pd.Categorical:
 
 def learn_labels(obs: pd.DataFrame, fields: Fields) -> list[str]:
     """The cell types that a new model will tell apart."""
-    labels, place = given_labels(obs, fields), f"adata.obs[{fields.labels_key!r}]"
+    labels, place = given_labels(obs, fields), slot("obs", fields.labels_key)
     names, unlabelled = list(labels.categories), fields.unlabeled_category
     if alike := [name for name in names if name.strip().lower() == unlabelled.lower()]:
         raise ValueError(
-            f"{place} holds {some(alike)}, but unlabeled_category is {unlabelled!r}. Spell them "
-            "the same, or it would be learned as a cell type."
+            f"{place} holds {some(alike)}, but {spelled('unlabeled_category', '--unlabeled')} is "
+            f"{unlabelled!r}. Spell them the same, or it would be learned as a cell type."
         )
     if len(names) < 2:
         found = f"only one label, {some(names)}" if names else "no labelled cell"

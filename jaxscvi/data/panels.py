@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from jaxscvi.data.columns import read_labels
+from jaxscvi.support.messages import slot
 
 PANEL_KEY, PREFIX, COMPLETE = "jaxscvi_panel", "jaxscvi_measured_in_", "all genes"
 
@@ -31,12 +32,12 @@ class Panels(NamedTuple):
         """The panels in use in these tables. Cells with no record measured every gene."""
         if PANEL_KEY not in obs:
             if stray := [name for name in record_columns(var) if not var[name].all()]:
-                raise _half_lost(f"adata.var[{stray[0]!r}]", f"adata.obs[{PANEL_KEY!r}]")
+                raise _half_lost(slot("var", stray[0]), slot("obs", PANEL_KEY))
             return cls.complete(len(obs), len(var))
         labels = read_labels(obs, PANEL_KEY, allow_missing=True)
         codes, names = pd.factorize(pd.Series(labels, dtype=object).fillna(COMPLETE))
         if lost := [name for name in names if name != COMPLETE and PREFIX + name not in var]:
-            raise _half_lost(f"adata.obs[{PANEL_KEY!r}]", f"adata.var[{PREFIX + lost[0]!r}]")
+            raise _half_lost(slot("obs", PANEL_KEY), slot("var", PREFIX + lost[0]))
         masks = [
             np.ones(len(var), bool)
             if name == COMPLETE

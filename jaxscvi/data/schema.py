@@ -8,11 +8,10 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 from anndata import AnnData
-from scipy.sparse import csr_array
 
 from jaxscvi.core import Cells
-from jaxscvi.data import checks
-from jaxscvi.data.columns import column, label_of, read_labels, read_numbers, refuse_cells
+from jaxscvi.data import checks, extras
+from jaxscvi.data.columns import column, labels_of, read_labels, read_numbers, refuse_cells
 from jaxscvi.data.counts import pick_columns, read_counts
 from jaxscvi.data.dataset import Dataset
 from jaxscvi.data.fields import Fields, as_list
@@ -20,7 +19,7 @@ from jaxscvi.data.files import Files, Source
 from jaxscvi.data.panels import Panels
 from jaxscvi.data.select import match_genes
 from jaxscvi.data.stream import StreamedCounts
-from jaxscvi.support.messages import require_choice, some
+from jaxscvi.support.messages import require_choice, slot, some
 
 MAX_LEVELS = 10_000
 # The column that tells queries from a reference that had no batch column.
@@ -48,7 +47,9 @@ class Schema:
     namesakes
         For each batch that came under the same name as another, that name.
     long_trained
-        Whether the networks trained for so long that a poor fit can be laid on the cells.
+        Whether the networks trained for so long that a poor fit must be the cells' doing.
+    extra
+        The labels, or the columns, of each array in `Cells.extra`.
     """
 
     fields: Fields
@@ -61,6 +62,7 @@ class Schema:
     padded_batches: list[str] = field(default_factory=list)
     namesakes: dict[str, str] = field(default_factory=dict)
     long_trained: bool = False
+    extra: dict[str, list[str]] = field(default_factory=dict)
 
     @classmethod
     def learn(cls, adata: Source, fields: Fields, genes: np.ndarray | None = None) -> Self:
@@ -75,32 +77,30 @@ class Schema:
             levels[key] = list(read_labels(adata.obs, key).categories)
             if len(levels[key]) > MAX_LEVELS or len(levels[key]) == adata.n_obs > 20:
                 raise ValueError(
-                    f"adata.obs[{key!r}] has {len(levels[key]):,} different values in "
+                    f"{slot('obs', key)} has {len(levels[key]):,} different values in "
                     f"{adata.n_obs:,} cells. A batch or category needs cells that share it, and at "
                     f"most {MAX_LEVELS:,} values. Give a measurement in continuous_covariate_keys."
                 )
         for key in fields.continuous_covariate_keys:
             numbers = read_numbers(adata.obs, key)
             moments[key] = [float(numbers.mean()), float(numbers.std()) if np.ptp(numbers) else 1.0]
-        return cls(fields, [str(gene) for gene in names], levels, moments)
+        return cls(
+            fields, list(map(str, names)), levels, moments, extra=extras.learn(adata, fields)
+        )
 
     def adopt_encoding(self, obs: pd.DataFrame, cells: Cells) -> None:
         """Take the codes and scales that somebody else gave these same cells."""
         fields = self.fields
-        coded = (
-            []
-            if fields.batch_key is None or cells.batch is None
-            else [(fields.batch_key, cells.batch)]
-        )
-        coded += [
-            (key, cells.categorical[:, i])
-            for i, key in enumerate(fields.categorical_covariate_keys)
-        ]
-        for key, codes in coded:
+        coded = [(self.extra, key, cells.extra[key]) for key in fields.extra_categorical_keys]
+        if fields.batch_key is not None and cells.batch is not None:
+            coded.append((self.levels, fields.batch_key, cells.batch))
+        for i, key in enumerate(fields.categorical_covariate_keys):
+            coded.append((self.levels, key, cells.categorical[:, i]))
+        for levels, key, codes in coded:
             pairs = sorted(set(zip(np.asarray(codes).tolist(), read_labels(obs, key), strict=True)))
-            if [code for code, _ in pairs] != list(range(len(self.levels[key]))):
+            if [code for code, _ in pairs] != list(range(len(levels[key]))):
                 raise ValueError(f"The codes in cells do not match adata.obs[{key!r}] one to one.")
-            self.levels[key] = [label for _, label in pairs]
+            levels[key] = [label for _, label in pairs]
         for i, key in enumerate(fields.continuous_covariate_keys):
             given, numbers = np.asarray(cells.continuous[:, i], float), read_numbers(obs, key)
             scale = float(numbers.std() / given.std()) if np.ptp(given) else 1.0
@@ -116,56 +116,26 @@ class Schema:
         return ["0"] if self.fields.batch_key is None else self.levels[self.fields.batch_key]
 
     @property
+    def categories(self) -> list[list[str]]:
+        """The labels of each categorical covariate."""
+        return [self.levels[key] for key in self.fields.categorical_covariate_keys]
+
+    @property
     def sizes(self) -> dict[str, Any]:
         """The fields of `Config` that follow from the data."""
         return {
             "n_genes": len(self.genes),
             "n_batches": len(self.batches),
-            "n_categories": tuple(
-                len(self.levels[k]) for k in self.fields.categorical_covariate_keys
-            ),
+            "n_categories": tuple(map(len, self.categories)),
             "n_continuous": len(self.fields.continuous_covariate_keys),
         }
 
     def batch_codes(self, batches: Any) -> tuple[int, ...]:
         """The codes of one batch label, or of a list of them."""
-        labels = [
-            label_of(b) for b in (batches if pd.api.types.is_list_like(batches) else [batches])
-        ]
+        labels = labels_of(batches)
         for label in labels or [""]:
             require_choice("batch", label, self.batches)
         return tuple(map(self.batches.index, labels))
-
-    def blank_cells(self, batch: np.ndarray, size_factor: float) -> Dataset:
-        """Cells in these batches, with no counts, and other covariates at first level or mean."""
-        n, sizes = len(batch), self.sizes
-        categorical = np.zeros((n, len(sizes["n_categories"])), np.int32)
-        continuous = np.zeros((n, sizes["n_continuous"]), np.float32)
-        covariates = Cells(
-            None, batch, categorical, continuous, np.full(n, size_factor, np.float32)
-        )
-        return Dataset.of(
-            csr_array((n, len(self.genes)), dtype=np.float32),
-            covariates,
-            pd.RangeIndex(n).astype(str),
-            Panels.complete(n, len(self.genes)),
-        )
-
-    def describe(self, data: Dataset) -> pd.DataFrame:
-        """The `obs` that `encode` would turn into the covariates of `data`."""
-        fields, cells = self.fields, data.covariates
-        obs = pd.DataFrame(index=data.names)
-        for i, key in enumerate(fields.categorical_covariate_keys):
-            obs[key] = pd.Categorical.from_codes(cells.categorical[:, i], self.levels[key])
-        for i, key in enumerate(fields.continuous_covariate_keys):
-            obs[key] = self.moments[key][0] + self.moments[key][1] * cells.continuous[:, i].astype(
-                float
-            )
-        if fields.batch_key is not None:
-            obs[fields.batch_key] = pd.Categorical.from_codes(cells.batch, self.batches)
-        if fields.size_factor_key is not None:
-            obs[fields.size_factor_key] = cells.size_factor
-        return obs
 
     def encode(self, adata: Source, shared: bool = False, may_lack: bool = False) -> Dataset:
         """Check `adata`, and take its covariates and its counts in the model's order of genes.
@@ -192,10 +162,9 @@ class Schema:
             categorical=np.stack(categorical, 1) if categorical else None,
             continuous=np.stack(continuous, 1).astype(np.float32) if continuous else None,
             size_factor=size_factor,
+            extra=extras.encode(adata, fields, self.extra) or None,
         )
-        optional = (
-            self.genes if may_lack else list(set.intersection(*map(self._optional, candidates)))
-        )
+        optional = self.genes if may_lack else [*set.intersection(*map(self._optional, candidates))]
         columns = match_genes(pd.Index(self.genes), adata.var_names, optional)
         panels = Panels.recorded_in(obs, adata.var).on_genes(columns)
         checks.require_most_genes(panels, pd.Index(self.genes), adata.var_names)
@@ -264,7 +233,7 @@ class Schema:
     def _require_known(self, unknown: pd.Index, key: str) -> None:
         if len(unknown):
             raise ValueError(
-                f"adata.obs[{key!r}] holds {some(unknown)}, which the model has not seen; it knows "
+                f"{slot('obs', key)} holds {some(unknown)}, which the model has not seen; it knows "
                 f"{some(self.levels[key])}. To map new batches onto it, use "
                 "load_query_data(adata, model), then train()."
             )

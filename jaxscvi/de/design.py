@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxscvi.de.groups import Comparison
 from jaxscvi.de.sums import Sums
-from jaxscvi.support.messages import some
+from jaxscvi.support.messages import some, spelled
 
 
 class Pseudobulks(NamedTuple):
@@ -47,11 +47,13 @@ def require_shared_batch(
 
 def confounded(comparison: Comparison, reason: str) -> Untestable:
     """The error for groups that cannot be compared within a batch."""
+    by_sample = spelled("pass sample_key", "use jaxscvi de --sample-key")
+    as_they_are = spelled("batch_correction=False", "--no-batch-correction")
     return Untestable(
         f"The groups of {comparison} {reason}, so their difference cannot be told from the batch "
-        "effect. If each batch is one donor or sample, pass sample_key with that column. If the "
-        "batch is the very condition you are testing, pass batch_correction=False, which counts "
-        "batch effects as differences."
+        f"effect. If each batch is one donor or sample, {by_sample} with that column. If the batch "
+        f"is the very condition you are testing, pass {as_they_are}, which counts batch effects as "
+        "differences."
     )
 
 

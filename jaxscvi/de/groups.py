@@ -1,16 +1,13 @@
 """Which cells are compared with which."""
 
-import logging
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from jaxscvi.data.columns import label_of, read_labels
+from jaxscvi.data.columns import label_of, labels_of, read_labels
 from jaxscvi.data.select import cell_positions
-from jaxscvi.support.messages import not_found
-
-logger = logging.getLogger("jaxscvi")
+from jaxscvi.support.messages import logger, not_found, require_choice, slot
 
 
 class Comparison(NamedTuple):
@@ -70,24 +67,16 @@ def _by_label(
         logger.warning(
             "%d cell(s) have no %r and are left out of every group.", labels.isna().sum(), groupby
         )
-    names = list(labels.categories)
+    names, place = list(labels.categories), slot("obs", groupby)
     if not names:
-        raise ValueError(
-            f"The groups are empty: adata.obs[{groupby!r}] is missing in all {len(obs):,} cells."
-        )
+        raise ValueError(f"The groups are empty: {place} is missing in all {len(obs):,} cells.")
     declared = [label_of(name) for name in getattr(obs[groupby].dtype, "categories", [])]
 
     def codes(chosen: Any) -> list[int]:
-        wanted = [
-            label_of(name) for name in (chosen if pd.api.types.is_list_like(chosen) else [chosen])
-        ]
-        for name in wanted:
+        for name in (wanted := labels_of(chosen)):
             if name not in names and name in declared:
-                raise ValueError(
-                    f"The group {name!r} of adata.obs[{groupby!r}] is empty: it has 0 cells."
-                )
-            if name not in names:
-                raise ValueError(not_found(f"group in adata.obs[{groupby!r}]:", name, names))
+                raise ValueError(f"The group {name!r} of {place} is empty: it has 0 cells.")
+            require_choice(f"group in {place}:", name, names)
         if not wanted:
             raise ValueError("The list of groups is empty.")
         return [names.index(name) for name in dict.fromkeys(wanted)]

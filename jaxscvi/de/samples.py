@@ -9,6 +9,7 @@ from jaxscvi.core.statistics import indicator
 from jaxscvi.de.design import Pseudobulks, Side, Untestable, confounded
 from jaxscvi.de.groups import Comparison
 from jaxscvi.de.sums import Sums
+from jaxscvi.support.messages import spelled
 
 # The squared coefficient of variation between samples that their weights assume.
 _TYPICAL_SAMPLE_SPREAD = 0.03
@@ -103,8 +104,8 @@ def by_sample(
         raise Untestable(
             f"Too few samples for {comparison}: the groups have {len(samples[0])} and "
             f"{len(samples[1])}. Each needs at least 2, and one must be left over once batches and "
-            "pairs are allowed for. Without sample_key, cells are the replicates, and the result "
-            "holds for these samples only."
+            f"pairs are allowed for. Without {spelled('sample_key', '--sample-key')}, cells are "
+            "the replicates, and the result holds for these samples only."
         )
     contrast = np.sqrt(weights) * apart / length**2
     return (

@@ -1,6 +1,5 @@
 """The table of a differential-expression call, in either mode."""
 
-import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +10,9 @@ import pandas as pd
 from scipy.special import expit
 
 from jaxscvi import core
+from jaxscvi.compiler.programs import tuned
 from jaxscvi.core.statistics import indicator
+from jaxscvi.data.columns import read_labels
 from jaxscvi.data.schema import Schema
 from jaxscvi.de import design, evidence
 from jaxscvi.de.design import Pseudobulks
@@ -20,9 +21,8 @@ from jaxscvi.de.samples import by_sample
 from jaxscvi.de.sums import Sums, sum_pseudobulks
 from jaxscvi.evaluate.evaluator import Evaluator
 from jaxscvi.support import device
-from jaxscvi.support.messages import require_between, require_choice, require_whole, some
+from jaxscvi.support.messages import logger, require_between, require_choice, require_whole, some
 
-logger = logging.getLogger("jaxscvi")
 Columns = dict[str, np.ndarray]
 # For a gene that neither group shows, the paper's Bayes factor is the decoder's guess alone. It is
 # held well under 3, the mark of strong evidence.
@@ -55,15 +55,19 @@ class Test:
 def table(
     evaluator: Evaluator,
     schema: Schema,
+    obs: pd.DataFrame,
     groups: np.ndarray,
-    samples: np.ndarray,
     comparisons: list[Comparison],
     test: Test,
     key: Any,
 ) -> pd.DataFrame:
-    """A row per gene and comparison. `groups` and `samples` hold a code for each cell."""
+    """A row per gene and comparison. `groups` has a code for each cell, or -1 to leave it out."""
+    rows = np.flatnonzero(groups >= 0)
+    evaluator, samples = evaluator.on(rows), np.zeros_like(rows)
+    if test.sample_key is not None:
+        samples = read_labels(obs.iloc[rows], test.sample_key).codes
     batches, batch_names = _strata(evaluator, schema, test)
-    cells = Pseudobulks(groups, batches, samples, evaluator.data.panels.codes[evaluator.rows])
+    cells = Pseudobulks(groups[rows], batches, samples, evaluator.data.panels.codes[rows])
     if test.mode == "change":
         results = _change(evaluator, cells, comparisons, test, batch_names)
     else:
@@ -137,7 +141,7 @@ def _change(
     batch_names: list[str],
 ) -> Iterator[Columns]:
     distinct, pseudobulk_of_cell = np.unique(np.stack(cells), axis=1, return_inverse=True)
-    fold_changes = device.tuned(core.fold_changes, device.current().platform)
+    fold_changes = tuned(core.fold_changes, device.current().platform)
     pseudobulks, sums = (
         Pseudobulks(*distinct),
         sum_pseudobulks(evaluator, pseudobulk_of_cell.ravel()),

@@ -115,6 +115,11 @@ class ZINB(Distribution):
         return jnp.broadcast_to(jax.nn.sigmoid(self.gate_logits), self.batch_shape)
 
     @property
+    def base_dist(self) -> NegativeBinomial:
+        """The counts before the gate, named as in NumPyro's zero-inflated distributions."""
+        return NegativeBinomial(self.mu, self.theta, validate_args=False)
+
+    @property
     def mean(self) -> Array:
         """``(1 - gate) * mu``, in the batch shape."""
         return jnp.broadcast_to(jax.nn.sigmoid(-self.gate_logits) * self.mu, self.batch_shape)

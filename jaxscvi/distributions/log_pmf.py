@@ -94,11 +94,4 @@ def negative_binomial(x: Array, mu: Array, theta: Array, gate_logits: Array | No
 @negative_binomial.defjvp
 def _negative_binomial_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
     value, gradients = _value_and_gradients(*primals)
-    return value, sum(g * _spread(t, g) for g, t in zip(gradients, tangents[1:], strict=False))
-
-
-def _spread(tangent: Array, gradient: Array) -> Array:
-    """Repeat a row for every cell, as a product: its transpose beats XLA's own sum over cells."""
-    if tangent.ndim == gradient.ndim == 2 and len(tangent) == 1:
-        return jnp.matmul(jnp.ones((len(gradient), 1), tangent.dtype), tangent, precision="highest")
-    return tangent
+    return value, sum(g * t for g, t in zip(gradients, tangents[1:], strict=False))

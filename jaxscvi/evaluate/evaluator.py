@@ -30,6 +30,16 @@ class Evaluator(NamedTuple):
         """Those of the `rows`."""
         return self.data.covariates.take(self.rows)
 
+    @property
+    def totals(self) -> np.ndarray:
+        """The total count of each of the `rows`."""
+        return self.data.totals[self.rows]
+
+    @property
+    def names(self) -> Any:
+        """Those of the `rows`."""
+        return self.data.names[self.rows]
+
     def on(self, rows: np.ndarray) -> "Evaluator":
         """The same model, on other rows of the same data."""
         return self._replace(rows=rows)
@@ -58,13 +68,10 @@ class Evaluator(NamedTuple):
                 within = np.arange(start, min(start + size, counts.shape[0]))
                 padded = np.resize(within, size)
                 rows = self.rows[block][padded]
-                result = _apply(
-                    *static, variables, key, rows, self.data.dense(rows, counts[padded])
-                )
-                yield (
-                    slice(block.start + start, block.start + start + len(within)),
-                    jax.tree.map(itemgetter(slice(len(within))), jax.device_get(result)),
-                )
+                cells = self.data.dense(rows, counts[padded])
+                result = jax.device_get(_apply(*static, variables, key, rows, cells))
+                place = slice(block.start + start, block.start + start + len(within))
+                yield place, jax.tree.map(itemgetter(slice(len(within))), result)
 
     def collect(
         self, function: Callable[..., Any], key: Any = None, select: Any = np.s_[:], **options: Any
@@ -76,18 +83,15 @@ class Evaluator(NamedTuple):
             if joined is None:
                 shape = (len(self.rows), *leaves[0].shape[1:])
                 device.require_memory(shape, leaves[0].itemsize * len(leaves), _ADVICE)
-                joined = [
-                    np.empty((len(self.rows), *leaf.shape[1:]), leaf.dtype) for leaf in leaves
-                ]
+                joined = [np.empty((shape[0], *x.shape[1:]), x.dtype) for x in leaves]
             for whole, leaf in zip(joined, leaves, strict=True):
                 whole[place] = leaf
         return jax.tree.unflatten(structure, joined or [])
 
     def cells(self) -> core.Cells:
         """The rows as the core takes them, with dense counts."""
-        device.require_memory(
-            (len(self.rows), self.vae.config.n_genes), 4, "Get it in chunks, with indices=."
-        )
+        shape = (len(self.rows), self.vae.config.n_genes)
+        device.require_memory(shape, 4, "Get it in chunks, with indices=.")
         return self.data.dense(self.rows)
 
 
@@ -105,9 +109,8 @@ def _apply(
         return function(vae, variables, cells, **dict(options))
 
     def one_cell(row: jax.Array, cell: core.Cells) -> Any:
-        result = function(
-            vae, variables, jax.random.fold_in(key, row), cell.take(None), **dict(options)
-        )
+        own_key = jax.random.fold_in(key, row)
+        result = function(vae, variables, own_key, cell.take(None), **dict(options))
         return jax.tree.map(lambda x: x[0], result)
 
     return jax.vmap(one_cell)(rows, cells)

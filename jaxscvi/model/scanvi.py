@@ -1,26 +1,28 @@
 """`SCANVI`: `SCVI` with cell types."""
 
-import logging
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
 from jaxscvi import core
-from jaxscvi.core.labels import label_statistics
+from jaxscvi.core.parts.label_prior import label_statistics
 from jaxscvi.data.columns import label_of
 from jaxscvi.data.dataset import Dataset
 from jaxscvi.data.fields import RECORDED, Fields
 from jaxscvi.data.files import Data, Source
 from jaxscvi.data.labels import label_codes, learn_labels
+from jaxscvi.model.attached import Attached
+from jaxscvi.model.base import BaseModel
 from jaxscvi.model.scvi import SCVI
-from jaxscvi.support.messages import suggesting_keywords
+from jaxscvi.saving.saved_model import Contents
+from jaxscvi.support.messages import checking_arguments, logger
 
-logger = logging.getLogger("jaxscvi")
 
-
-class SCANVI(SCVI):
+@partial(checking_arguments, passes_on_to=SCVI)
+class SCANVI(BaseModel):
     """scANVI (Xu et al. 2021): `SCVI` that also learns cell types, from some or all of the cells.
 
     Labels are read only to train a reference. Every output treats cells as unlabelled, and a
@@ -40,8 +42,7 @@ class SCANVI(SCVI):
         Those of `SCVI`, but for `prior`.
     """
 
-    has_labels = True
-    _label: np.ndarray | None = None  # Copied like the counts, so that later edits cannot reach it.
+    kind = "SCANVI"
 
     def __init__(
         self,
@@ -52,19 +53,18 @@ class SCANVI(SCVI):
         linear_classifier: bool = False,
         **options: Any,
     ) -> None:
-        super().__init__(adata, labels_key=labels_key, **options)
-        self._add_labels(None, unlabeled_category, linear_classifier)
+        unlabelled = SCVI(adata, labels_key=labels_key, **options)
+        super().__init__(*_with_labels(unlabelled, None, unlabeled_category, linear_classifier))
 
     @classmethod
-    def setup_anndata(  # type: ignore[override]
+    def setup_anndata(
         cls, adata: Source, labels_key: str, unlabeled_category: Any, **fields: Any
     ) -> None:
         """Record the labels' column, the value for no label, and `SCVI.setup_anndata`'s fields."""
-        SCVI.setup_anndata(adata, labels_key=labels_key, **fields)
-        Fields.recorded_in(adata, unlabeled_category=label_of(unlabeled_category)).record_in(adata)
+        unlabelled = label_of(unlabeled_category)
+        cls._record(adata, Fields(labels_key=labels_key, unlabeled_category=unlabelled, **fields))
 
     @classmethod
-    @suggesting_keywords
     def from_scvi_model(
         cls,
         scvi_model: SCVI,
@@ -84,46 +84,27 @@ class SCANVI(SCVI):
             The data to train on, in place of those of `scvi_model`.
         """
         variables = scvi_model.variables
-        if scvi_model.has_labels or scvi_model.vae.config.earlier_levels:
+        if scvi_model.kind != "SCVI" or scvi_model.vae.config.earlier_levels:
             raise ValueError("from_scvi_model takes an SCVI with no labels and no mapped query.")
-        model = cls.__new__(cls)
-        contents = scvi_model.contents._replace(variables=None, history=[])
-        if adata is None:
-            model._set(contents, scvi_model.adata, scvi_model._dataset(None))
-        else:
-            model._set(contents, adata)
-        model._add_labels(labels_key, unlabeled_category, linear_classifier)
-        label = model._training_data().covariates.label
-        statistics = {"labels": label_statistics(model.vae.config.n_labels, label)}
-        model._start = core.extend_variables(model.vae, model._key, variables, statistics)
+        if adata is not None:
+            scvi_model = SCVI.from_contents(scvi_model.contents, adata)
+        contents, own = _with_labels(scvi_model, labels_key, unlabeled_category, linear_classifier)
+        model = cls.from_contents(contents, own.source, own.data)
+        labels = label_statistics(len(model.schema.labels), model._training_data().covariates.label)
+        model._variables = core.extend_variables(
+            model.vae, model._key, variables, {"labels": labels}
+        )
         return model
 
-    def _add_labels(self, labels_key: str | None, unlabelled: Any, linear_classifier: bool) -> None:
-        if self.vae.prior is not None:
-            raise ValueError("scANVI has a prior of its own, so it cannot take another.")
-        fields = replace(self.schema.fields, labels_key=labels_key or self.schema.fields.labels_key)
-        if unlabelled is not RECORDED:
-            fields.unlabeled_category = label_of(unlabelled)
-        labels = learn_labels(self.adata.obs, fields)
-        self.schema = replace(self.schema, fields=fields, labels=labels)
-        config = replace(self.vae.config, n_labels=len(labels), linear_classifier=linear_classifier)
-        self.vae = self.vae.clone(config=config)
-        self._label = label_codes(self.adata.obs, fields, labels)
-
-    def _attach(self, adata: Data | None, encoded: Dataset | None = None) -> None:
-        super()._attach(adata, encoded)
-        self._label = None
-
     def _training_data(self) -> Dataset:
-        data = super()._training_data()
+        data, own = super()._training_data(), self._own()
         if self.vae.config.earlier_levels:
             return data
-        if self._label is None:
-            self._dataset(None)  # Raises if the cells of adata changed.
-            self._label = label_codes(self.adata.obs, self.schema.fields, self.schema.labels)
-        return replace(data, covariates=data.covariates._replace(label=self._label))
+        if own.labels is None:
+            own.original()  # It raises if the cells of adata changed.
+            own.labels = label_codes(own.source.obs, self.schema.fields, self.schema.labels)
+        return replace(data, covariates=data.covariates._replace(label=own.labels))
 
-    @suggesting_keywords
     def predict(
         self, adata: Data | None = None, indices: Any = None, soft: bool = False
     ) -> np.ndarray | pd.DataFrame:
@@ -140,14 +121,30 @@ class SCANVI(SCVI):
         -------
         Labels of shape (cells,), or a DataFrame of shape (cells, labels).
         """
-        evaluator = self._evaluator(adata, indices)
+        evaluator = self._on(adata, indices)
         probabilities, labels = evaluator.collect(core.label_probabilities), self.schema.labels
-        empty = evaluator.data.totals[evaluator.rows] == 0
+        empty = evaluator.totals == 0
         if empty.any():
             logger.warning("%d cell(s) have no counts, so they get no label.", empty.sum())
         probabilities[empty] = 1 / len(labels)
         if soft:
-            return pd.DataFrame(probabilities, evaluator.data.names[evaluator.rows], labels)
+            return pd.DataFrame(probabilities, evaluator.names, labels)
         predicted = np.array(labels, object)[probabilities.argmax(axis=1)]
         predicted[empty] = self.schema.fields.unlabeled_category
         return predicted
+
+
+def _with_labels(
+    scvi: BaseModel, labels_key: str | None, unlabelled: Any, linear_classifier: bool
+) -> tuple[Contents, Attached]:
+    """The contents of an untrained scANVI like `scvi`, and its data with their labels."""
+    fields, source, data = scvi.schema.fields, scvi.adata, scvi._own().original()
+    unlabelled = fields.unlabeled_category if unlabelled is RECORDED else label_of(unlabelled)
+    fields = replace(
+        fields, labels_key=labels_key or fields.labels_key, unlabeled_category=unlabelled
+    )
+    labels = learn_labels(source.obs, fields)
+    config = replace(scvi.vae.config, n_labels=len(labels), linear_classifier=linear_classifier)
+    schema, vae = replace(scvi.schema, fields=fields, labels=labels), scvi.vae.clone(config=config)
+    attached = Attached(source, data, True, label_codes(source.obs, fields, labels))
+    return Contents("SCANVI", schema, vae, None, [], scvi.seed), attached

@@ -9,20 +9,24 @@ import numpy as np
 from anndata import AnnData
 
 from jaxscvi import core
-from jaxscvi.core.cells import check_shapes
+from jaxscvi.core.parts.context import check_shapes
 from jaxscvi.core.recipe import default_covariate_rank
+from jaxscvi.core.sparse import to_scipy
 from jaxscvi.data.checks import genes_to_model
 from jaxscvi.data.counts import checksum
+from jaxscvi.data.dataset import Dataset
 from jaxscvi.data.fields import RECORDED, Fields
 from jaxscvi.data.files import Data, Files, Source, as_source
 from jaxscvi.data.joining import with_numbered_batches_apart
 from jaxscvi.data.schema import Schema
-from jaxscvi.model.outputs import Outputs
-from jaxscvi.saving import saved_model
-from jaxscvi.support.messages import suggesting_keywords
+from jaxscvi.model.attached import Attached, encode
+from jaxscvi.model.base import BaseModel
+from jaxscvi.saving.saved_model import Contents
+from jaxscvi.support.messages import checking_arguments, those_named_by
 
 
-class SCVI(Outputs):
+@checking_arguments
+class SCVI(BaseModel):
     """scVI on raw counts, in an AnnData or on disk.
 
     Counts in memory are checked and copied here, so later changes to them do not reach the model.
@@ -39,6 +43,9 @@ class SCVI(Outputs):
         See `setup_anndata`. Those given here replace those it recorded.
     categorical_covariate_keys, continuous_covariate_keys
         Likewise.
+    extra_categorical_keys, extra_numeric_keys
+        For parts of your own, in `Cells.extra`: columns of `obs` as codes; and columns of `obs`
+        or matrices of `obsm` as numbers. The assay of each of the `modalities` is one already.
     n_hidden, n_latent, n_layers, dropout_rate, input_dropout_rate
         The networks. See `jaxscvi.core.Config`.
     gene_likelihood, dispersion, use_batch_norm, use_layer_norm, encode_covariates
@@ -47,7 +54,7 @@ class SCVI(Outputs):
         Take each cell's total count as its library, in place of the paper's latent one.
     use_library
         False gives the paper's ablation, with no library factor.
-    encoder, decoder, prior, likelihood
+    encoder, decoder, prior, likelihood, posterior, modalities
         Parts to use in place of the defaults. See `jaxscvi.core.VAE`.
     seed
         Fixes the training and every random output.
@@ -60,7 +67,8 @@ class SCVI(Outputs):
         The genes, and the labels in the order of their codes.
     """
 
-    @suggesting_keywords
+    kind = "SCVI"
+
     def __init__(
         self,
         adata: Data,
@@ -74,6 +82,8 @@ class SCVI(Outputs):
         categorical_covariate_keys: Sequence[str] | None = RECORDED,
         continuous_covariate_keys: Sequence[str] | None = RECORDED,
         check_counts: bool = RECORDED,
+        extra_categorical_keys: Sequence[str] = (),
+        extra_numeric_keys: Sequence[str] = (),
         n_hidden: int = core.Config.n_hidden,
         n_latent: int = core.Config.n_latent,
         n_layers: int = core.Config.n_layers,
@@ -90,55 +100,29 @@ class SCVI(Outputs):
         decoder: nn.Module | None = None,
         prior: nn.Module | None = None,
         likelihood: Callable[..., Any] | None = None,
+        posterior: Callable[..., Any] | None = None,
+        modalities: Sequence[core.Modality] = (),
         seed: int = 0,
     ) -> None:
+        options = dict(locals())
         if cells is not None or genes is not None:
             if isinstance(adata, Source):
                 raise TypeError("cells and genes go with paths. Use adata[cells, genes] instead.")
             adata = Files(adata, cells, genes)
-        adata = as_source(adata)
-        fields = Fields.recorded_in(
-            adata,
-            layer=layer,
-            batch_key=batch_key,
-            labels_key=labels_key,
-            size_factor_key=size_factor_key,
-            categorical_covariate_keys=categorical_covariate_keys,
-            continuous_covariate_keys=continuous_covariate_keys,
-            check_counts=check_counts,
-        )
-        namesakes: dict[str, str] = {}
-        if isinstance(adata, Files):
-            labels, namesakes = with_numbered_batches_apart(
-                adata.obs, fields.batch_key, adata.origin
-            )
-            if namesakes:
-                adata.obs[fields.batch_key] = labels
-        schema = replace(Schema.learn(adata, fields, genes_to_model(adata)), namesakes=namesakes)
+        source = as_source(adata)
+        fields = Fields.recorded_in(source, **those_named_by(Fields, **options))
+        schema = _schema(source, _with_assays(fields, modalities))
         config = core.Config(
             **schema.sizes,
-            n_hidden=n_hidden,
-            n_latent=n_latent,
-            n_layers=n_layers,
-            dropout_rate=dropout_rate,
-            input_dropout_rate=input_dropout_rate,
-            gene_likelihood=gene_likelihood,
-            dispersion=dispersion,
+            **those_named_by(core.Config, **options),
             library=_library(fields, use_observed_lib_size, use_library),
-            use_batch_norm=use_batch_norm,
-            use_layer_norm=use_layer_norm,
-            encode_covariates=encode_covariates,
             covariate_rank=default_covariate_rank(sum(map(len, schema.levels.values()))),
         )
-        self._set(
-            saved_model.Contents(
-                schema, core.VAE(config, encoder, decoder, prior, likelihood), None, [], seed
-            ),
-            adata,
-        )
+        vae = core.VAE(config, encoder, decoder, prior, likelihood, posterior, modalities)
+        contents = Contents("SCVI", schema, vae, None, [], seed)
+        super().__init__(contents, Attached(source, encode(contents, source, shared=True), True))
 
     @classmethod
-    @suggesting_keywords
     def setup_anndata(
         cls,
         adata: Source,
@@ -167,19 +151,7 @@ class SCVI(Outputs):
         check_counts
             False accepts values that look normalised.
         """
-        fields = Fields(
-            layer,
-            batch_key,
-            labels_key,
-            size_factor_key,
-            categorical_covariate_keys,
-            continuous_covariate_keys,
-            check_counts,
-        )
-        if not isinstance(adata, Source):
-            raise TypeError("setup_anndata needs an AnnData. With paths, give the keys to SCVI.")
-        Schema.learn(adata, fields)
-        fields.record_in(adata)
+        cls._record(adata, Fields(**those_named_by(Fields, **locals())))
 
     @classmethod
     def from_core(
@@ -202,29 +174,46 @@ class SCVI(Outputs):
         cells
             The cells of `adata` as the model saw them. They show which label each code stands for.
         **fields
-            The keywords of `setup_anndata`.
+            The keywords of `setup_anndata`, and the constructor's for `Cells.extra`.
         """
-        schema = Schema.learn(adata, Fields.recorded_in(adata, **fields))
-        expected = {name: getattr(vae.config, name) for name in schema.sizes}
-        if schema.sizes != expected or (vae.config.library == "size_factor") != bool(
-            schema.fields.size_factor_key
-        ):
-            raise ValueError(
-                f"The model has {expected} and library={vae.config.library!r}, but adata with "
-                f"these keys has {schema.sizes} and "
-                f"size_factor_key={schema.fields.size_factor_key!r}."
-            )
-        check_shapes(vae.config, cells, adata.n_obs)
+        recorded = _with_assays(Fields.recorded_in(adata, **fields), vae.modalities)
+        schema, config = Schema.learn(adata, recorded), vae.config
+        needed = {name: getattr(config, name) for name in schema.sizes}
+        needed |= {"size factors": config.library == "size_factor", "extra": {*(cells.extra or ())}}
+        found = {"size factors": bool(recorded.size_factor_key), "extra": {*schema.extra}}
+        if (found := schema.sizes | found) != needed:
+            raise ValueError(f"The model has {needed}, but adata with these keys has {found}.")
+        check_shapes(config, cells, adata.n_obs)
         schema.adopt_encoding(adata.obs, cells)
-        model = cls.from_contents(saved_model.Contents(schema, vae, None, [], seed), adata)
-        if cells.counts is not None and not np.allclose(
-            model._dataset(None).facts.checksum, checksum(cells.counts), rtol=1e-5
-        ):
-            raise ValueError(
-                "The counts in cells are not those of adata. Are the genes in the same order?"
-            )
+        model = cls.from_contents(Contents("SCVI", schema, vae, None, [], seed), adata)
+        _require_same_values(model._own().data, cells)
         model.variables = variables
         return model
+
+
+def _with_assays(fields: Fields, modalities: Sequence[core.Modality]) -> Fields:
+    assays = [part.assay for part in modalities if part.assay not in fields.extra_categorical_keys]
+    return replace(fields, extra_numeric_keys=dict.fromkeys([*fields.extra_numeric_keys, *assays]))
+
+
+def _schema(source: Source, fields: Fields) -> Schema:
+    namesakes: dict[str, str] = {}
+    if isinstance(source, Files):
+        labels, namesakes = with_numbered_batches_apart(source.obs, fields.batch_key, source.origin)
+        if namesakes:
+            source.obs[fields.batch_key] = labels
+    return replace(Schema.learn(source, fields, genes_to_model(source)), namesakes=namesakes)
+
+
+def _require_same_values(data: Dataset, cells: core.Cells) -> None:
+    pairs = {key: (x, data.covariates.extra[key]) for key, x in (cells.extra or {}).items()}
+    if cells.counts is not None:
+        pairs["counts"] = (checksum(to_scipy(cells.counts)), data.facts.checksum)
+    for name, (given, own) in pairs.items():
+        if given.shape != own.shape or not np.allclose(given, own, rtol=1e-5):
+            raise ValueError(
+                f"The {name} in cells differ from adata's. Are they in the same order?"
+            )
 
 
 def _library(fields: Fields, use_observed_lib_size: bool, use_library: bool) -> str:

@@ -55,7 +55,7 @@ def new_groups(
 
 
 def require_named_batches(evaluator: Evaluator, schema: Schema) -> None:
-    """Raise `ValueError` if any batch of these cells is plainly not the model's batch of that name."""
+    """Raise `ValueError` if cells are plainly not from the model's batch that they name."""
     batch = evaluator.covariates.batch
     # Without a batch's gene shares, which scvi-tools does not save, the model may be what is off.
     known = np.ptp(known_log_shares(evaluator.vae.config, evaluator.variables), axis=1)[batch] > 0
@@ -82,9 +82,7 @@ def departures(evaluator: Evaluator, groups: np.ndarray, by_shares_first: bool) 
     With `by_shares_first`, a group that matches its batch's stored gene shares gets 0. That needs
     no network, trained or not, but is blind to the smallest batch effects.
     """
-    cells = pd.DataFrame({"row": evaluator.rows, "group": groups})[
-        evaluator.data.totals[evaluator.rows] > 0
-    ]
+    cells = pd.DataFrame({"row": evaluator.rows, "group": groups})[evaluator.totals > 0]
     found = pd.Series(0.0, cells.group.unique())
     cells = cells[cells.groupby("group").row.transform("size") >= LEAST_CELLS]
     size = int(
@@ -128,7 +126,8 @@ def known_log_shares(config: core.Config, variables: core.Variables) -> np.ndarr
 
 
 def _checking_batches(vae: core.VAE, variables: core.Variables, cells: core.Cells) -> Any:
-    expected = only_measured(cells, core.count_moments(vae, variables, cells)[0])
+    parameters = core.likelihood_parameters(vae, variables, cells)
+    expected = only_measured(cells, (1 - parameters["dropout"]) * parameters["mean"])
     return only_measured(cells, cells.counts), expected, core.encode(vae, variables, cells).z_loc
 
 
@@ -147,7 +146,7 @@ def _by_shares(evaluator: Evaluator) -> Iterator[Chunk]:
 
 def _of_groups(evaluator: Evaluator, groups: pd.Series, chunks: Iterable[Chunk]) -> pd.Series:
     codes, names = pd.factorize(groups)
-    totals = pd.Series(evaluator.data.totals[evaluator.rows])
+    totals = pd.Series(evaluator.totals)
     weights = 1 / (totals + totals.groupby(codes).transform("median"))  # No deep cell dominates.
     weights = (weights / weights.groupby(codes).transform("mean")).to_numpy()[:, None]
     sums: list[Any] = []

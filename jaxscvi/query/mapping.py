@@ -1,6 +1,5 @@
 """Extending a trained reference by the batches of a query."""
 
-import logging
 from dataclasses import replace
 
 import numpy as np
@@ -18,9 +17,7 @@ from jaxscvi.evaluate.evaluator import Evaluator
 from jaxscvi.query import departure
 from jaxscvi.query.namesakes import likeliest_batches
 from jaxscvi.saving.saved_model import Contents
-from jaxscvi.support.messages import some
-
-logger = logging.getLogger("jaxscvi")
+from jaxscvi.support.messages import logger, some
 
 
 def mark(reference: Schema, query: Source) -> None:
@@ -66,14 +63,15 @@ def extend(reference: Contents, schema: Schema, data: Dataset) -> Contents:
     earlier = (*config.earlier_levels, config.levels)
     vae = reference.vae.clone(config=replace(config, **schema.sizes, earlier_levels=earlier))
     statistics = _statistics(reference, schema, data)
-    variables = core.extend_variables(
-        vae, np.zeros(2, np.uint32), reference.variables or {}, statistics
-    )
-    return Contents(schema, vae, variables, [], reference.seed)
+    key = np.zeros(2, np.uint32)  # Any will do, as a query's weights start at zero.
+    variables = core.extend_variables(vae, key, reference.variables or {}, statistics)
+    return reference._replace(schema=schema, vae=vae, variables=variables, history=[])
 
 
-def query_rows(config: core.Config, data: Dataset) -> np.ndarray:
-    """The rows that the last query's weights act on: those in a batch or category that it added."""
+def trainable_rows(config: core.Config, data: Dataset) -> np.ndarray:
+    """All the rows; or, for a query, those in a batch or category that it added."""
+    if not config.earlier_levels:
+        return np.arange(len(data))
     cells, known = data.covariates, config.earlier_levels[-1]
     codes = np.column_stack([cells.batch, *([cells.categorical] if config.n_categories else [])])
     return np.flatnonzero((codes >= known).any(axis=1))

@@ -11,7 +11,7 @@ from jaxscvi.data.panels import Panels
 from jaxscvi.data.schema import Schema
 from jaxscvi.evaluate.evaluator import Evaluator
 from jaxscvi.query.departure import LEAST_CELLS, WORTH_ADAPTING, WORTH_REFUSING, departures
-from jaxscvi.support.messages import some
+from jaxscvi.support.messages import slot, some
 
 _SWITCH = 10.0  # The nats of evidence that it takes to change batch from one row to the next.
 _SHUFFLED = 0.2  # The nats a cell by which a random order must explain the rows better.
@@ -66,7 +66,7 @@ def _choose(evaluator: Evaluator, schema: Schema, codes: np.ndarray) -> np.ndarr
             f"These cells are a mixture of the batches "
             f"{some(schema.batches[code] for code in (main, *parts))}, in no order, and their "
             f"counts cannot place each one surely. Put those names in "
-            f"adata.obs[{schema.fields.batch_key!r}], or pass each batch's cells on their own."
+            f"{slot('obs', schema.fields.batch_key)}, or pass each batch's cells on their own."
         )
     return np.where(np.isin(chosen, parts), chosen, main)
 

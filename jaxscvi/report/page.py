@@ -17,9 +17,9 @@ from anndata import AnnData
 from matplotlib.figure import Figure
 
 from jaxscvi import pl
-from jaxscvi.data import droplets
+from jaxscvi.data import analysis, droplets
 from jaxscvi.data.columns import column
-from jaxscvi.report import analysis, findings
+from jaxscvi.report import findings
 from jaxscvi.report.findings import Finding
 
 _MOST_CELLS = 10_000
@@ -112,7 +112,7 @@ def _droplets(model: Any, totals: np.ndarray, n_left_out: int | None) -> list[Fi
     """A finding if the barcodes were unfiltered, whether or not the model was spared them."""
     if n_left_out is not None:
         return [findings.droplets(len(totals), n_left_out, left_out=True)] if n_left_out else []
-    data, n_found = model._dataset(None), 0
+    data, n_found = model._own().original(), 0
     for rows in pd.Series(totals).groupby(data.covariates.batch).indices.values():
         n_found += droplets.find(rows, totals, data.counts.__getitem__).sum()
     return [findings.droplets(len(totals) - n_found, n_found, left_out=False)] if n_found else []

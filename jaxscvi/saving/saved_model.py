@@ -8,17 +8,17 @@ import jax
 
 from jaxscvi import core
 from jaxscvi.core.recipe import is_long_run
+from jaxscvi.core.vae import PARTS
 from jaxscvi.data.fields import Fields
 from jaxscvi.data.schema import Schema
 from jaxscvi.saving import manifest
 from jaxscvi.saving.scvi_tools import archive, settings, weights
 
-_PARTS = ("encoder", "decoder", "prior", "likelihood")
-
 
 class Contents(NamedTuple):
-    """All of a model but its data."""
+    """All of a model but its data. `kind` is the name of its class."""
 
+    kind: str
     schema: Schema
     vae: core.VAE
     variables: core.Variables | None
@@ -29,7 +29,7 @@ class Contents(NamedTuple):
 def save(folder: Path, contents: Contents, overwrite: bool, by_command: bool = False) -> None:
     """Write `contents` into `folder`. `by_command` tells a result from the user's own model."""
     description = {
-        "model": "SCANVI" if contents.schema.labels else "SCVI",
+        "model": contents.kind,
         "config": asdict(contents.vae.config),
         "parts": _part_names(contents.vae),
         "by_command": by_command,
@@ -55,10 +55,9 @@ def load(folder: Path, parts: dict[str, Any]) -> Contents:
             f"given {_part_names(vae)}. Parts are code and are not saved: pass the same ones."
         )
     core.check_variables(vae, variables)
-    schema = _schema(description, vae.config)
-    return Contents(
-        schema, vae, jax.device_put(variables), description["history"], description["seed"]
-    )
+    schema, variables = _schema(description, vae.config), jax.device_put(variables)
+    kind, history, seed = map(description.__getitem__, ("model", "history", "seed"))
+    return Contents(kind, schema, vae, variables, history, seed)
 
 
 def _schema(description: dict[str, Any], config: core.Config) -> Schema:
@@ -86,11 +85,14 @@ def _from_scvi_tools(path: Path) -> Contents:
             f"{path} is not laid out as scvi-tools saves an SCVI or a SCANVI: {error!r}. If it is "
             "old, load and save it with a current scvi-tools."
         ) from error
-    return Contents(schema, vae, jax.device_put(variables), [], 0)
+    kind = found["attr_dict"]["registry_"]["model_name"]
+    return Contents(kind, schema, vae, jax.device_put(variables), [], 0)
 
 
 def _part_names(vae: core.VAE) -> dict[str, str]:
-    parts = {name: getattr(vae, name) for name in _PARTS}
+    parts = {name: getattr(vae, name) for name in PARTS}
+    for i, modality in enumerate(parts.pop("modalities")):
+        parts[f"modalities[{i}] for {modality.assay}"] = modality
     return {
         name: getattr(part, "__name__", type(part).__name__)
         for name, part in parts.items()

@@ -1,21 +1,12 @@
-"""What differs between devices: memory budgets and compiler options. The programs are the same."""
+"""The device in use, and how much of its memory and of the host's an array may take."""
 
-import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import psutil
 
 CPU_DENSE_BUDGET = 512 * 2**20
-
-_CPU_OPTIONS = {
-    # That library is quick at matrix products, but slow at the step's reductions.
-    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
-    "xla_cpu_prefer_vector_width": 512,
-    "xla_backend_optimization_level": 1,  # Higher levels compile for longer, to no gain.
-}
 
 
 def current() -> Any:
@@ -37,21 +28,3 @@ def require_memory(shape: tuple[int, ...], bytes_per_value: int, advice: str) ->
             f"A result of shape {shape} needs {needed / 2**30:,.1f} GiB, and "
             f"{free / 2**30:,.1f} GiB of memory are free. {advice}"
         )
-
-
-@functools.cache
-def tuned(
-    function: Callable[..., Any], platform: str, outputs: Any = None, donated: str | None = None
-) -> Callable[..., Any]:
-    """`function`, jitted with the options that suit `platform`, and a sharding of `outputs`.
-
-    The argument named `donated` gives its memory to the results.
-    """
-    options = _CPU_OPTIONS if platform == "cpu" else None
-    try:
-        jax.jit(lambda: 0, compiler_options=options)()
-    except jax.errors.JaxRuntimeError:  # XLA renames its options from time to time.
-        options = None
-    return jax.jit(
-        function, out_shardings=outputs, donate_argnames=donated, compiler_options=options
-    )

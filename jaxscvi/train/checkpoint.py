@@ -1,8 +1,6 @@
 """How far a run has come, and keeping that on disk."""
 
 import hashlib
-import itertools
-import logging
 import math
 import time
 from dataclasses import dataclass, field
@@ -12,10 +10,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxscvi import core
+from jaxscvi import __version__, core
 from jaxscvi.saving import manifest
-
-logger = logging.getLogger("jaxscvi")
+from jaxscvi.support.messages import logger
 
 
 @dataclass
@@ -37,16 +34,6 @@ def fingerprint(*parts: Any) -> str:
     return digest.hexdigest()
 
 
-def stored_leaves(state: Any) -> list[Any]:
-    """The arrays of `state` that a checkpoint holds, in their order."""
-    return [leaf for path, leaf in jax.tree.leaves_with_path(state) if _is_stored(path)]
-
-
-def _is_stored(path: tuple[Any, ...]) -> bool:
-    # The recipe works this one out from the data, and the format has no place for it.
-    return jax.tree_util.DictKey("head_share") not in path
-
-
 class Checkpoints:
     """The last checkpoint of one run, which `identity` describes, in a folder.
 
@@ -54,9 +41,8 @@ class Checkpoints:
     """
 
     def __init__(self, folder: Path, start: Any, identity: dict[str, str], seconds: float) -> None:
-        self.name = (
-            "checkpoint.json" if start is None else f"checkpoint-{fingerprint(start)[:8]}.json"
-        )
+        stage = "" if start is None else f"-{fingerprint(start)[:8]}"
+        self.name = f"checkpoint{stage}.json"
         folder.mkdir(parents=True, exist_ok=True)
         self.folder, self.identity, self.seconds = folder, identity, seconds
         self._written_at = -math.inf  # The first comes early, to show a folder that cannot be used.
@@ -66,32 +52,32 @@ class Checkpoints:
         if not (self.folder / self.name).exists():
             return fresh
         found, arrays = manifest.read(self.folder, self.name)
+        if found.get("release") != __version__:
+            raise ValueError(
+                f"{self.folder} holds a checkpoint of another release of jaxscvi. Finish its run "
+                f"with the release that wrote it, or give {__version__} another checkpoint_dir."
+            )
         changed = [part for part in self.identity if found["run"].get(part) != self.identity[part]]
         if changed:
             raise ValueError(
                 f"{self.folder} holds a checkpoint of another run, which differs in its "
                 f"{' and '.join(changed)}. Repeat that run's calls, or use another checkpoint_dir."
             )
-        stored = (arrays["state"][str(i)] for i in itertools.count())
-        state = jax.tree.map_with_path(
-            lambda path, leaf: next(stored) if _is_stored(path) else leaf, fresh.state
-        )
+        leaves = [arrays["state"][str(i)] for i in range(len(arrays["state"]))]
+        state = jax.tree.unflatten(jax.tree.structure(fresh.state), leaves)
         logger.warning("Resuming from %s, after step %d.", self.folder, state.step)
-        return Progress(
-            state, found["scans_done"], found["metrics"], found["records"], arrays.get("best")
-        )
+        return Progress(state, **found["progress"], best=arrays.get("best"))
 
     def keep(self, progress: Progress, last: bool) -> None:
         """Write `progress` if a checkpoint is due."""
         if not last and time.monotonic() - self._written_at < self.seconds:
             return
-        leaves = {str(i): leaf for i, leaf in enumerate(stored_leaves(progress.state))}
-        description = {key: getattr(progress, key) for key in ("scans_done", "metrics", "records")}
+        leaves = {str(i): leaf for i, leaf in enumerate(jax.tree.leaves(progress.state))}
+        done = {key: getattr(progress, key) for key in ("scans_done", "metrics", "records")}
+        description = {"release": __version__, "run": self.identity, "progress": done}
         arrays = {"state": leaves, "best": progress.best or {}}
         try:
-            manifest.write(
-                self.folder, description | {"run": self.identity}, arrays, True, self.name
-            )
+            manifest.write(self.folder, description, arrays, True, self.name)
         except OSError as error:
             raise OSError(
                 f"A checkpoint could not be written in {self.folder}: {error}. The one before it "

@@ -1,10 +1,7 @@
 """The loop of a training run: scans, epochs, early stopping and the progress bar."""
 
-import logging
 import re
 from collections.abc import Iterator
-from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -14,17 +11,17 @@ from jax.flatten_util import ravel_pytree
 from tqdm.auto import tqdm
 
 from jaxscvi import core
+from jaxscvi.compiler.programs import tuned
 from jaxscvi.core import recipe
 from jaxscvi.core.statistics import summarise_blocks
 from jaxscvi.data.dataset import Dataset
 from jaxscvi.evaluate.evaluator import Evaluator
-from jaxscvi.support import device, processes
-from jaxscvi.train.checkpoint import Checkpoints, Progress, fingerprint, stored_leaves
+from jaxscvi.support import processes
+from jaxscvi.support.messages import logger
+from jaxscvi.train.checkpoint import Checkpoints, Progress, fingerprint
 from jaxscvi.train.feed import Feed, Scan
 from jaxscvi.train.placement import Placement
 from jaxscvi.train.plan import Plan, split
-
-logger = logging.getLogger("jaxscvi")
 
 
 class SoFar(NamedTuple):
@@ -56,11 +53,10 @@ def run(
     progress = Progress(_start(vae, variables, feed, plan, n_epochs, init_key, run_key))
 
     checkpoints = None
-    if plan.checkpoint_dir is not None or placement.n_processes > 1:
+    if plan.folder or placement.n_processes > 1:
         identity = _identity(progress.state, variables, feed, plan, n_epochs)
-        if plan.checkpoint_dir is not None:
-            folder = Path(plan.checkpoint_dir).expanduser()
-            checkpoints = Checkpoints(folder, variables, identity, plan.checkpoint_seconds)
+        if plan.folder:
+            checkpoints = Checkpoints(plan.folder, variables, identity, plan.checkpoint_seconds)
             progress = checkpoints.resume(progress)
         if placement.n_processes > 1:
             multihost_utils.assert_equal(
@@ -123,8 +119,8 @@ def _start(
     )
     if variables is None:
         variables = core.init_variables(vae, init_key, _statistics(vae.config, feed))
-    optimizer = plan.optimizer or recipe.SHARED_OPTIMIZER
-    state = core.init(vae, run_key, variables, optimizer, warmup, plan.penalties)
+    optimizer = plan.optimizer or recipe.adjustable_optimizer(vae.config.n_genes)
+    state = core.init(vae, run_key, variables, optimizer, warmup, plan.penalties, plan.objective)
     if plan.optimizer is not None:
         return state
     sizes = (n_steps, len(feed.rows), vae.config.n_genes, fresh)
@@ -146,20 +142,22 @@ def _identity(
     state: core.TrainState, start: core.Variables | None, feed: Feed, plan: Plan, n_epochs: int
 ) -> dict[str, str]:
     """What must be the same for two runs to be one."""
-    settings = replace(plan, optimizer=None, penalties=(), devices=None, checkpoint_dir=None)
-    settings = replace(settings, enable_progress_bar=True, checkpoint_seconds=0)
-    program = ""
-    if plan.optimizer is not None or plan.penalties:  # They are code: only their trace shows them.
+    not_numbers = ("optimizer", "penalties", "objective", "devices", "enable_progress_bar")
+    numbers = {
+        k: v for k, v in vars(plan).items() if k not in not_numbers and "checkpoint" not in k
+    }
+    program, is_usual = "", plan.objective is core.negative_elbo and not plan.penalties
+    if plan.optimizer or not is_usual or state.vae != core.VAE(state.vae.config):
+        # The user's own parts are code, so only the trace of a step shows what they are.
         blank = np.zeros((2, state.vae.config.n_genes), np.float32)
         cells = feed.data.covariates.take(feed.rows[:2])._replace(counts=blank)
         program = re.sub(r"0x[0-9a-f]+", "", str(jax.make_jaxpr(core.train_step)(state, cells)))
+    settings = (numbers, n_epochs, feed.scan_shape, state.optimizer_state, program)
     return {
         "data": fingerprint(feed.data.facts.checksum, feed.data.covariates),
         "model": fingerprint(state.vae.config, start),
         "seed": fingerprint(state.key),
-        "settings": fingerprint(
-            settings, n_epochs, feed.scan_shape, stored_leaves(state.optimizer_state), program
-        ),
+        "settings": fingerprint([key for key, value in numbers.items() if value], settings),
     }
 
 
@@ -188,15 +186,15 @@ def _finite_scans(
 
     A state's `optimizer_state` lasts only until the next scan, which updates it in place.
     """
-    run_scan = device.tuned(_checked_scan, placement.platform, placement.whole, "optimizer_state")
+    run_scan = tuned(_checked_scan, placement.platform, placement.whole, "optimizer_state")
     state, scan = placement.replicate(state), next(scans, None)
     while scan is not None:
         first_step = int(state.step)
-        # The variables are not given up too, as they must outlive a failed scan.
+        # Only the optimiser's state is donated, as the variables must outlive a failed scan.
         state, info, finite = run_scan(
             state.replace(optimizer_state=None), state.optimizer_state, *scan
         )
-        scan = next(scans, None)  # JAX has not waited, so this is prepared while that trains.
+        scan = next(scans, None)  # The device is still training while the host prepares this.
         info = jax.device_get(info)
         bad = ~np.isfinite(info.loss)
         if bad.any() or not finite:

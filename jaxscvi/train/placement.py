@@ -17,29 +17,26 @@ class Placement:
     Parameters
     ----------
     devices
-        None for JAX's default device, "all", or a list of JAX devices.
+        None for JAX's default device, "all", a list of JAX devices, or a mesh of them.
     """
 
-    def __init__(self, devices: str | Sequence[Any] | None = None) -> None:
+    def __init__(self, devices: Any = None) -> None:
         if isinstance(devices, str):
             require_choice("devices", devices, ["all"])
             devices = jax.devices()
-        if devices is not None and not (
-            isinstance(devices, Sequence) and {*map(type, devices)} == {type(jax.devices()[0])}
-        ):
-            raise TypeError(f'devices must be "all" or a list from jax.devices(), not {devices!r}.')
-        chosen: list[Any] = sorted(
-            devices or [device.current()], key=lambda d: (d.process_index, d.id)
-        )
+        devices = list(devices.devices.flat) if isinstance(devices, Mesh) else devices
+        kinds = {*map(type, devices)} if isinstance(devices, Sequence) else None
+        if devices is not None and kinds != {type(jax.devices()[0])}:
+            raise TypeError(
+                f'devices must be "all", a mesh or from jax.devices(), not {devices!r}.'
+            )
+        chosen: Any = sorted(devices or [device.current()], key=lambda d: (d.process_index, d.id))
         hosts, sizes = np.unique([d.process_index for d in chosen], return_counts=True)
         local = list(hosts) == [jax.process_index()]
         if not local and (len(hosts) != jax.process_count() or len(set(sizes)) > 1):
             raise ValueError("devices must be this process's own, or as many from every process.")
-        self.platform, self.n_devices, self.n_processes = (
-            chosen[0].platform,
-            len(chosen),
-            len(hosts),
-        )
+        self.platform = chosen[0].platform
+        self.n_devices, self.n_processes = len(chosen), len(hosts)
         self.whole = self.by_column = None
         if devices is not None:
             mesh = Mesh(np.array(chosen), "cells", axis_types=(jax.sharding.AxisType.Auto,))

@@ -1,10 +1,10 @@
 """What a run was asked to do, and the defaults for the rest."""
 
-import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,9 @@ import optax
 from jaxscvi import core
 from jaxscvi.core import recipe
 from jaxscvi.data.dataset import Dataset
-from jaxscvi.support.messages import require_between, require_whole
+from jaxscvi.support.messages import logger, require_between, require_whole
 from jaxscvi.train.feed import Feed
 from jaxscvi.train.placement import Placement
-
-logger = logging.getLogger("jaxscvi")
 
 
 @dataclass
@@ -33,18 +31,15 @@ class Plan:
     n_epochs_kl_warmup: float | None = None
     n_steps_kl_warmup: int | None = None
     penalties: Sequence[core.Penalty] = ()
+    objective: core.Penalty = core.negative_elbo
     enable_progress_bar: bool = True
-    devices: str | Sequence[Any] | None = None
+    devices: Any = None
     checkpoint_dir: str | PathLike[str] | None = None
     checkpoint_seconds: float = 60
 
     def __post_init__(self) -> None:
-        for name, least in (
-            ("max_epochs", 1),
-            ("batch_size", 2),
-            ("early_stopping_patience", 1),
-            ("n_steps_kl_warmup", 0),
-        ):
+        lowest = {"max_epochs": 1, "batch_size": 2, "early_stopping_patience": 1}
+        for name, least in (lowest | {"n_steps_kl_warmup": 0}).items():
             if getattr(self, name) is not None:
                 require_whole(name, getattr(self, name), least)
         if self.n_epochs_kl_warmup is not None:
@@ -56,12 +51,21 @@ class Plan:
             require_between("train_size", self.train_size, 0, 1, "(]")
         if self.early_stopping and self.train_size == 1:
             raise ValueError(
-                "Early stopping watches held-out cells, so it needs a train_size under 1."
+                "Early stopping watches held-out cells, so needs a train_size under 1."
             )
         if self.optimizer is not None and not hasattr(self.optimizer, "update"):
             raise TypeError(
                 f"optimizer must be an optax one, such as optax.adam(1e-3), not {self.optimizer!r}."
             )
+
+    @property
+    def folder(self) -> Path | None:
+        """That of the checkpoints."""
+        return (
+            None
+            if self.checkpoint_dir is None
+            else Path(self.checkpoint_dir).expanduser().resolve()
+        )
 
     def kl_warmup_steps(self, steps_per_epoch: int, default: float) -> int:
         """The warm-up that was asked for, in steps, or else `default`."""

@@ -1,6 +1,5 @@
 """A table of cell metadata, joined by the cells' names."""
 
-import logging
 import re
 from pathlib import Path
 
@@ -9,9 +8,8 @@ import pandas as pd
 
 from jaxscvi.cli.read import delimited
 from jaxscvi.cli.read.names import NAMES_CELLS, form_of
-from jaxscvi.support.messages import some
+from jaxscvi.support.messages import logger, some
 
-logger = logging.getLogger("jaxscvi")
 # What R, readr and pandas call a column of row numbers, once it has been saved and read again.
 _UNNAMED = re.compile(r"|X(\.\d+)?|V1|\.\.\.\d+|Unnamed: [\d.]+|index|level_0|row(\.?names?)?")
 

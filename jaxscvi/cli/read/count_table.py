@@ -1,6 +1,5 @@
 """A delimited table of counts, with the genes in its rows or in its columns."""
 
-import logging
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +9,7 @@ from anndata import AnnData
 from jaxscvi.cli.read import delimited, margins
 from jaxscvi.cli.read.fields import Fields, is_number
 from jaxscvi.cli.read.names import NAMES_CELLS, NAMES_GENES, are_row_numbers, where_genes_are
-from jaxscvi.support.messages import some
-
-logger = logging.getLogger("jaxscvi")
+from jaxscvi.support.messages import logger, some
 
 
 def read(path: Path, genes_in: str | None) -> AnnData:

@@ -1,6 +1,5 @@
 """The inputs of a command as one set of cells, in memory or left on disk."""
 
-import logging
 import warnings
 import zlib
 from collections.abc import Iterator, Sequence
@@ -21,9 +20,8 @@ from jaxscvi.data.joining import join
 from jaxscvi.data.panels import record_columns
 from jaxscvi.support import progress
 from jaxscvi.support.drafts import is_zarr
-from jaxscvi.support.messages import some
+from jaxscvi.support.messages import logger, some
 
-logger = logging.getLogger("jaxscvi")
 # h5ad files and Zarr stores with more stored counts than this, about 1 GiB, are streamed.
 STREAMED_ENTRIES = 2**27
 _TABLES = (".csv", ".tsv", ".txt", ".tab")

@@ -5,7 +5,6 @@ text files that are as long as the matrix's sides.
 """
 
 import gzip
-import logging
 import re
 from io import BytesIO
 from itertools import permutations
@@ -20,9 +19,8 @@ from jaxscvi.cli.read import delimited, name_lists
 from jaxscvi.cli.read.limits import check_size
 from jaxscvi.cli.read.name_lists import NameList
 from jaxscvi.cli.read.names import where_genes_are
-from jaxscvi.support.messages import some
+from jaxscvi.support.messages import logger, some
 
-logger = logging.getLogger("jaxscvi")
 _SYMBOLS = r"(?i)((external_)?gene|feature|hgnc|mgi)?[-_. ]?(short_)?(name|symbol)s?"
 
 

@@ -1,13 +1,11 @@
 """What a list of names shows: whether they are cells, genes, or only the numbers of rows."""
 
-import logging
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from jaxscvi.support.messages import some
+from jaxscvi.support.messages import logger, some
 
-logger = logging.getLogger("jaxscvi")
 _CELL = re.compile(r"[ACGT]{10,}|(?i:^cell[-_. ]?\d|\.bam$)|(^|[-_.])[A-P](0?[1-9]|1\d|2[0-4])$")
 _GENE = re.compile(
     r"^ENS[A-Z]*G\d{6}|^(FBgn|WBGene)\d{7}|^AT[1-5CM]G\d{5}|^gene[-_. ]?\d"

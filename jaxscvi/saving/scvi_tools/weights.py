@@ -7,8 +7,9 @@ import numpy as np
 from flax.traverse_util import unflatten_dict
 
 from jaxscvi import core
-from jaxscvi.core.networks import COVARIATE_GAIN, GATE_GAIN
-from jaxscvi.core.vae import INITIAL_GATE_LOGIT, INITIAL_LOG_THETA
+from jaxscvi.core.parts.decoder import GATE_SPEED
+from jaxscvi.core.parts.networks import COVARIATE_SPEED
+from jaxscvi.core.parts.rna import INITIAL_GATE_LOGIT, INITIAL_LOG_THETA
 
 # scvi-tools saves these whether or not the model uses them.
 _SPARE = ("l_encoder.", "decoder.px_r_decoder.", "decoder.px_dropout_decoder.", "px_r", "pyro_")
@@ -51,10 +52,10 @@ class _Converter:
         self._hidden("decoder.px_decoder", "decoder", "decoder/hidden", config, *inputs)
         heads = {"rho": ("px_scale_decoder.0", 1.0, 0.0)}
         if config.gene_likelihood == "zinb":
-            heads["gate"] = ("px_dropout_decoder", GATE_GAIN, INITIAL_GATE_LOGIT)
-        for head, (theirs, gain, baseline) in heads.items():
+            heads["gate"] = ("px_dropout_decoder", GATE_SPEED, INITIAL_GATE_LOGIT)
+        for head, (theirs, speed, baseline) in heads.items():
             kernel, bias = self._linear(f"decoder.{theirs}")
-            arrays[f"params/decoder/{head}/kernel"] = kernel / gain
+            arrays[f"params/decoder/{head}/kernel"] = kernel / speed
             arrays[f"params/{head}_offsets/bias"] = bias - baseline
             arrays[f"params/{head}_offsets/kernel"] = np.zeros((config.n_covariates, len(bias)))
         if config.gene_likelihood != "poisson":
@@ -117,7 +118,7 @@ class _Converter:
             kernel, extra = np.split(kernel, [config.n_hidden if i else n_inputs])
             if levels is not None:
                 rows = _covariate_rows(extra, levels, n_continuous, first_layer=i == 0)
-                self.arrays[f"params/{ours}/covariates_{i}"] = rows / COVARIATE_GAIN
+                self.arrays[f"params/{ours}/covariates_{i}"] = rows / COVARIATE_SPEED
             elif len(extra):
                 raise NotImplementedError(f"the inputs of {layer}")
             self._dense(f"{ours}/dense_{i}", kernel, bias)

@@ -1,5 +1,6 @@
-"""Extra terms for the loss."""
+"""Terms of the training loss: the objective, and penalties to add to it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,7 +8,18 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxscvi.core.cells import Cells
-from jaxscvi.core.vae import ElboTerms
+from jaxscvi.core.variational_model import ElboTerms
+
+Penalty = Callable[..., Array]
+"""A term of the loss, ``(params, terms, cells) -> nats per cell``, as a scalar or shape (cells,).
+
+It also gets those of `key`, `step`, `kl_weight` and `model` that it has a parameter for.
+"""
+
+
+def negative_elbo(params: Any, terms: ElboTerms, cells: Cells, kl_weight: Array) -> Array:
+    """The default objective, of shape (cells,). `kl_weight` rises to 1 during the warm-up."""
+    return kl_weight * terms.kl_z + terms.kl_library - terms.reconstruction
 
 
 @dataclass(frozen=True)

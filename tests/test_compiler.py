@@ -1,8 +1,10 @@
+import chex
 import jax
 import numpy as np
 import pytest
 
 from jaxscvi.compiler.logarithms import log, log1p
+from jaxscvi.compiler.products import one_hot_product, row_sums
 
 # About one float32 in a thousand, from the least normal one to the largest.
 POSITIVE = np.arange(0x00800000, 0x7F800000, 1009, dtype=np.int32).view(np.float32)
@@ -34,3 +36,30 @@ def test_two_derivatives_match_the_closed_form(function, offset):
     first, second = jax.grad(function), jax.grad(jax.grad(function))
     np.testing.assert_allclose(jax.jit(jax.vmap(first))(t), 1 / (t + offset), rtol=1e-4)
     np.testing.assert_allclose(jax.jit(jax.vmap(second))(t), -1 / (t + offset) ** 2, rtol=1e-3)
+
+
+def test_a_lookup_and_its_gradient_are_the_plain_products():
+    rng = np.random.default_rng(0)
+    one_hot, table = np.eye(5, dtype="f4")[rng.integers(5, size=40)], rng.normal(size=(5, 7))
+    table = jax.device_put(table)
+    found = [
+        jax.value_and_grad(lambda t, f=f: (f(one_hot, t) ** 3).sum())(table)
+        for f in one_hot_product
+    ]
+    chex.assert_trees_all_close(*found, rtol=1e-5)
+    one_hot[3] = np.nan
+    np.testing.assert_allclose(one_hot_product.tuned(one_hot, table), one_hot @ table, rtol=1e-6)
+
+
+def test_row_sums_match_numpy():
+    values = np.random.default_rng(0).random((9, 333), np.float32)
+    np.testing.assert_allclose(row_sums(values), values.sum(axis=1, dtype=float), rtol=1e-6)
+
+
+def test_other_platforms_get_the_plain_forms(monkeypatch):
+    def lowered():
+        return str(jax.make_jaxpr(lambda t: log(t))(AROUND_ONE))
+
+    assert "bitcast" in lowered()
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert "bitcast" not in lowered()

@@ -8,8 +8,9 @@ import numpyro.distributions as dist
 from jax import Array
 
 from jaxscvi.compiler.hashed_noise import fan_in_uniform
+from jaxscvi.core.cells import Cells
 from jaxscvi.core.config import Config
-from jaxscvi.core.networks import LEAST_VARIANCE, HiddenLayers, Network
+from jaxscvi.core.parts.networks import LEAST_VARIANCE, HiddenLayers, Network
 
 CLASSIFICATION_WEIGHT = 50.0
 
@@ -27,7 +28,7 @@ class LabelPrior(nn.Module):
         self.u_given_z = Network(config, "encoder", 2 * config.n_latent)
         self.z_given_u = Network(config, "decoder", 2 * config.n_latent)
 
-    def __call__(self) -> dist.Distribution:
+    def distribution(self, cells: Cells) -> dist.Distribution:
         """Unlike other priors, this one is no single distribution."""
         raise ValueError("scANVI's prior on z has no closed form, so it cannot be a NumPyro site.")
 
@@ -36,32 +37,29 @@ class LabelPrior(nn.Module):
         h = z if self.config.linear_classifier else self.classifier_hidden(z, None, train)
         return jax.nn.log_softmax(self.classifier_head(h))
 
-    def bound(self, key: Array, z: Array, label: Array | None, train: bool) -> tuple[Array, Array]:
-        """A lower bound on `log p(z, y)`, and the classifier's weighted loss: each (cells,).
-
-        Where `label` is -1 or None, the bound is on `log p(z)` and the loss is zero.
-        """
+    def kl(
+        self, key: Array, q: dist.Distribution, z: Array, cells: Cells, train: bool
+    ) -> tuple[Array, Array]:
+        """From a lower bound on `log p(z, y)`, or on `log p(z)` for a cell with no label."""
         q_u, _, log_p_z = self._under_each_label(key, z, train)
         kl_u = dist.kl_divergence(q_u, dist.Normal(0.0, 1.0)).sum(axis=-1)
         joint = log_p_z - kl_u + self._log_shares()
         log_q = self.classify(z, train)
         unlabelled = (jnp.exp(log_q) * (joint - log_q)).sum(axis=1)
-        if label is None:
-            return unlabelled, jnp.zeros_like(unlabelled)
+        if (label := cells.label) is None:
+            return -q.entropy() - unlabelled, jnp.zeros_like(unlabelled)
         given = jax.nn.one_hot(label, self.config.n_labels)
         weights = CLASSIFICATION_WEIGHT * self.get_variable("statistics", "weights")
-        return (
-            jnp.where(label < 0, unlabelled, (given * joint).sum(axis=1)),
-            -(given * weights * log_q).sum(axis=1),
-        )
+        bound = jnp.where(label < 0, unlabelled, (given * joint).sum(axis=1))
+        return -q.entropy() - bound, -(given * weights * log_q).sum(axis=1)
 
-    def log_prob(self, key: Array, z: Array) -> Array:
+    def log_prob(self, key: Array, z: Array, cells: Cells) -> Array:
         """The logarithm of an unbiased estimate of `p(z)`, of shape (cells,)."""
         q_u, u, log_p_z = self._under_each_label(key, z, train=False)
         log_ratio = (dist.Normal(0.0, 1.0).log_prob(u) - q_u.log_prob(u)).sum(axis=-1)
         return jax.nn.logsumexp(log_p_z + log_ratio + self._log_shares(), axis=1)
 
-    def sample(self, key: Array, n_cells: int) -> Array:
+    def sample(self, key: Array, n_cells: int, cells: Cells) -> Array:
         """Draw `z`, of shape (cells, n_latent)."""
         y_key, u_key, z_key = jax.random.split(key, 3)
         y = jax.random.categorical(y_key, self._log_shares(), shape=(n_cells,))

@@ -9,7 +9,6 @@ import numpyro.distributions as dist
 from jax import Array
 
 from jaxscvi.core.cells import Cells
-from jaxscvi.core.posterior import distribution_of_counts, encode
 from jaxscvi.core.vae import VAE, Variables
 
 PARAMS_SITE = "scvi_params"
@@ -24,6 +23,8 @@ def model(
     vae: VAE, variables: Variables, cells: Cells, plate: numpyro.plate | int | None = None
 ) -> Array:
     """The generative process, with sample sites "z", "library" (if it is latent) and "x".
+
+    A further modality adds a site for its assay, and one for each latent of its own.
 
     The weights are one parameter site, "scvi_params", which starts at ``variables["params"]``.
     Batch norm uses its stored statistics, and nothing is dropped out.
@@ -41,33 +42,31 @@ def model(
     -------
     `z`, of shape (cells in the subsample, n_latent).
     """
-    variables = _with_param_site(variables)
+    parts = vae.model_at(_with_param_site(variables))
     with _as_plate(plate, cells) as rows:
         cells = jax.tree.map(jnp.asarray, cells).take(rows)
-        z = numpyro.sample("z", vae.apply(variables, method="z_prior"))
-        if vae.config.library == "latent" or (
-            vae.config.library == "observed" and cells.counts is None
-        ):
-            library = numpyro.sample("library", vae.apply(variables, cells, method="library_prior"))
-        else:
-            library = vae.apply(variables, cells, method="depth")
-        counts = distribution_of_counts(vae, variables, z, library, cells)
-        if cells.measured is not None:
-            counts = counts.mask(cells.measured)
-        numpyro.sample("x", dist.Independent(counts, 1, validate_args=False), obs=cells.counts)
-    return z
+        context = parts.context(cells, len(rows), False)
+        draws = {"z": numpyro.sample("z", parts.prior.distribution(cells))}
+        for modality in parts.modalities:
+            for name, prior in modality.priors(draws["z"], cells, context).items():
+                draws[name] = numpyro.sample(name, prior)
+            values = modality.distribution(draws, cells, context).mask(modality.measured(cells))
+            of_cell = dist.Independent(values, len(values.batch_shape) - 1, validate_args=False)
+            numpyro.sample(modality.assay, of_cell, obs=modality.observed(cells))
+    return draws["z"]
 
 
 def guide(
     vae: VAE, variables: Variables, cells: Cells, plate: numpyro.plate | int | None = None
 ) -> Array:
-    """The encoder's posterior over "z" and "library". It takes and returns what `model` does."""
-    variables = _with_param_site(variables)
+    """The encoder's posterior over the latent sites. It takes and returns what `model` does."""
+    parts = vae.model_at(_with_param_site(variables))
     with _as_plate(plate, cells) as rows:
-        posterior = encode(vae, variables, jax.tree.map(jnp.asarray, cells).take(rows))
-        z = numpyro.sample("z", posterior.z)
-        if vae.config.library == "latent":
-            numpyro.sample("library", posterior.library)
+        cells = jax.tree.map(jnp.asarray, cells).take(rows)
+        q, context = parts.encode(cells), parts.context(cells, len(rows), False)
+        z = numpyro.sample("z", q.z)
+        for name, posterior, _ in parts.latents(q, z, cells, context):
+            numpyro.sample(name, posterior)
     return z
 
 
@@ -76,8 +75,4 @@ def _with_param_site(variables: Variables) -> Variables:
 
 
 def _as_plate(plate: Any, cells: Cells) -> numpyro.plate:
-    return (
-        plate
-        if isinstance(plate, numpyro.plate)
-        else cell_plate(len(jax.tree.leaves(cells)[0]), plate)
-    )
+    return plate if isinstance(plate, numpyro.plate) else cell_plate(cells.n_cells, plate)

@@ -1,0 +1,76 @@
+"""Compiling whole programs: with the options that suit the platform, and on any mesh."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+_CPU_OPTIONS = {
+    # That library is quick at matrix products, but slow at the step's reductions.
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+    "xla_cpu_prefer_vector_width": 512,
+    "xla_backend_optimization_level": 1,  # Higher levels compile for longer, to no gain.
+}
+
+
+@functools.cache
+def tuned(
+    function: Callable[..., Any], platform: str, outputs: Any = None, donated: str | None = None
+) -> Callable[..., Any]:
+    """`function`, jitted with the options that suit `platform`, and a sharding of `outputs`.
+
+    The argument named `donated` gives its memory to the results.
+    """
+    options = _CPU_OPTIONS if platform == "cpu" else None
+    try:
+        jax.jit(lambda: 0, compiler_options=options)()
+    except jax.errors.JaxRuntimeError:  # XLA renames its options from time to time.
+        options = None
+    return jax.jit(
+        function, out_shardings=outputs, donate_argnames=donated, compiler_options=options
+    )
+
+
+class Program:
+    """A jitted `function` that is `tuned` whenever it is not part of a larger program.
+
+    `jit` itself refuses compiler options there. `prepare` checks the arguments on the host first.
+    """
+
+    def __init__(self, function: Callable[..., Any], prepare: Callable[..., tuple]) -> None:
+        functools.update_wrapper(self, function)
+        self._function, self._prepare, self._nested = function, prepare, jax.jit(function)
+        self.lower, self.trace = self._nested.lower, self._nested.trace  # For `jax.export`.
+
+    def __call__(self, *positional: Any, **named: Any) -> Any:
+        arguments = self._prepare(*positional, **named)
+        # Inside `jit`, even a new constant is a tracer.
+        leaves = [*jax.tree.leaves(arguments), jax.device_put(0.0)]
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+            return self._nested(*arguments)
+        first = next(leaf for leaf in leaves if isinstance(leaf, jax.Array))
+        return tuned(self._function, next(iter(first.devices())).platform)(*arguments)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__dict__.get("_nested"), name)
+
+
+def partitioned_by_compiler(function: Callable[..., Any], *arguments: Any) -> Any:
+    """``function(*arguments)``, with results on every device of the arguments' mesh, if any.
+
+    On the explicit axes that `jax.make_mesh` gives, each lookup would have to state its sharding.
+    """
+    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(arguments))
+    if (mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None)) is None:
+        return function(*arguments)
+    everywhere = NamedSharding(mesh, PartitionSpec())
+    with jax.sharding.use_abstract_mesh(mesh):
+        automatic = jax.sharding.auto_axes(axes=mesh.explicit_axes, out_sharding=everywhere)
+        return automatic(function)(*arguments)
+
+
+def varying_axes(tree: Any) -> set[Any]:
+    """The axes of a surrounding `shard_map` along which any array of `tree` differs."""
+    return {axis for x in jax.tree.leaves(tree) for axis in jax.typeof(x).manual_axis_type.varying}

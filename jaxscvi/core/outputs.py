@@ -1,0 +1,208 @@
+"""What a trained model says about cells. Every function is pure, with `vae` static under `jit`."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpyro.distributions as dist
+from jax import Array
+
+from jaxscvi.core.cells import Cells
+from jaxscvi.core.parts.libraries import LIBRARIES
+from jaxscvi.core.parts.modality import Distributions
+from jaxscvi.core.parts.rna import Decoded
+from jaxscvi.core.posterior import Posterior
+from jaxscvi.core.vae import NO_CELLS, VAE, Variables
+
+
+def encode(vae: VAE, variables: Variables, cells: Cells) -> Posterior:
+    """The posterior of `z`, of shape (cells, n_latent), and of `log l`, of shape (cells,)."""
+    return vae.apply(variables, cells, method="encode")
+
+
+def decode(vae: VAE, variables: Variables, z: Array, cells: Cells | None = None) -> Decoded:
+    """The likelihood's parameters, of shape (cells, genes), at `z` of shape (cells, n_latent).
+
+    `cells` gives the batch and covariates, if the model has any; its counts are not used.
+    """
+    return vae.apply(variables, z, cells or NO_CELLS, method="decode")
+
+
+def fitted_distributions(vae: VAE, variables: Variables, cells: Cells) -> Distributions:
+    """The distribution of each assay at the posterior's centre. That of the counts is "x"."""
+    model = vae.model_at(variables)
+    q, context = model.encode(cells), model.context(cells, cells.n_cells, False)
+    centre = {name: own.mean for name, own, _ in model.latents(q, q.z_loc, cells, context)}
+    centre |= {"z": q.z_loc, "library": jnp.exp(q.library_loc)}
+    return {part.assay: part.distribution(centre, cells, context) for part in model.modalities}
+
+
+def _counts_given(
+    vae: VAE, variables: Variables, draws: dict[str, Array], cells: Cells
+) -> dist.Distribution:
+    model = vae.model_at(variables)
+    return model.modalities[0].distribution(
+        draws, cells, model.context(cells, cells.n_cells, False)
+    )
+
+
+def label_probabilities(vae: VAE, variables: Variables, cells: Cells) -> Array:
+    """`q(y | z)` of scANVI at the posterior mean, of shape (cells, labels)."""
+    return jnp.exp(vae.apply(variables, encode(vae, variables, cells).z_loc, method="classify"))
+
+
+def sample_posterior(
+    vae: VAE, variables: Variables, key: Array, cells: Cells
+) -> tuple[Array, Array]:
+    """One draw of `z`, of shape (cells, n_latent), and of the library, of shape (cells,)."""
+    return encode(vae, variables, cells).sample(key)
+
+
+def elbo(vae: VAE, variables: Variables, key: Array, cells: Cells, n_samples: int = 1) -> Array:
+    """Each cell's evidence lower bound, averaged over `n_samples` draws: shape (cells,)."""
+    keys = jax.random.split(key, n_samples)
+    return jax.lax.map(lambda key: vae.apply(variables, key, cells).elbo, keys).mean(axis=0)
+
+
+def marginal_log_likelihood(
+    vae: VAE, variables: Variables, key: Array, cells: Cells, n_samples: int
+) -> Array:
+    """Each cell's `log p(x)`, by importance sampling from the posterior: shape (cells,)."""
+    posterior = encode(vae, variables, cells)
+
+    def log_weight(key: Array) -> Array:
+        return vae.model_at(variables).log_weight(key, posterior, cells)
+
+    weights = jax.lax.map(log_weight, jax.random.split(key, n_samples))
+    return jax.nn.logsumexp(weights, axis=0) - jnp.log(n_samples)
+
+
+def likelihood_parameters(vae: VAE, variables: Variables, cells: Cells) -> dict[str, Array]:
+    """`mean`, `dispersions` and `dropout` at the posterior's centre, each (cells, genes)."""
+    posterior = encode(vae, variables, cells)
+    decoded = decode(vae, variables, posterior.z_loc, cells)
+    library = jnp.exp(posterior.library_loc)
+    library = LIBRARIES[vae.config.library].of_all_genes(library, decoded.rho, cells)
+    gate, _ = _gate_and_rest(vae.count_distribution(decoded, library))
+    arrays = jnp.broadcast_arrays(library[:, None] * decoded.rho, decoded.theta, gate)
+    return dict(zip(("mean", "dispersions", "dropout"), arrays, strict=True))
+
+
+def zero_probabilities(vae: VAE, variables: Variables, cells: Cells) -> dict[str, Array]:
+    """The chance of a zero from the `gate`, from `sampling`, and in `total`: (cells, genes)."""
+    counts = fitted_distributions(vae, variables, cells)["x"]
+    gate, rest = _gate_and_rest(counts)
+    if rest.support is not None and not rest.support.is_discrete:
+        raise ValueError(f"{type(rest).__name__} is continuous, so a zero has no probability.")
+    sampling = jnp.exp(rest.log_prob(jnp.zeros(counts.batch_shape)))
+    return {"gate": gate, "sampling": sampling, "total": gate + (1 - gate) * sampling}
+
+
+def _gate_and_rest(counts: dist.Distribution) -> tuple[Array, dist.Distribution]:
+    """The chance of a forced zero, and the distribution of the counts that are not forced."""
+    if hasattr(counts, "gate") and hasattr(counts, "base_dist"):
+        return jnp.broadcast_to(counts.gate, counts.batch_shape), counts.base_dist
+    return jnp.zeros(counts.batch_shape), counts
+
+
+def count_moments(vae: VAE, variables: Variables, cells: Cells) -> tuple[Array, Array]:
+    """`E[x]` and `E[x (x - 1)]` at the posterior's centre, each of shape (cells, genes)."""
+    counts = fitted_distributions(vae, variables, cells)["x"]
+    try:
+        return counts.mean, counts.mean**2 + (counts.variance - counts.mean)
+    except NotImplementedError:
+        raise ValueError(f"This needs the mean and variance of {type(counts).__name__}.") from None
+
+
+def rho_under_batches(
+    vae: VAE, variables: Variables, z: Array, cells: Cells, batches: Any, weights: Any
+) -> Array:
+    """`rho` at `z`, averaged over the codes `batches` with `weights`: shape (cells, genes)."""
+
+    def add(total: Array, batch_and_weight: tuple[Array, Array]) -> tuple[Array, None]:
+        batch, weight = batch_and_weight
+        rho = decode(vae, variables, z, cells._replace(batch=jnp.full(z.shape[0], batch))).rho
+        return total + weight * rho, None
+
+    return jax.lax.scan(add, jnp.zeros((z.shape[0], vae.config.n_genes)), (batches, weights))[0]
+
+
+def expression(
+    vae: VAE,
+    variables: Variables,
+    key: Array,
+    cells: Cells,
+    n_samples: int | None = None,
+    return_mean: bool = True,
+    times_library: bool = False,
+    batches: tuple[int, ...] | None = None,
+) -> Array:
+    """Normalised expression `rho`, or the imputed mean `l * rho`.
+
+    Parameters
+    ----------
+    n_samples
+        The number of posterior draws. None decodes the posterior's centre, and ignores `key`.
+    return_mean
+        Whether to average the draws.
+    times_library
+        Whether to multiply by the library.
+    batches
+        Batch codes to decode under and average over, in place of each cell's own.
+
+    Returns
+    -------
+    Shape (cells, genes), or (cells, n_samples, genes) for draws that are not averaged.
+    """
+    posterior = encode(vae, variables, cells)
+
+    def at(z: Array, library: Array) -> Array:
+        if batches is None:
+            rho = decode(vae, variables, z, cells).rho
+        else:
+            weights = jnp.full(len(batches), 1 / len(batches))
+            rho = rho_under_batches(vae, variables, z, cells, jnp.array(batches), weights)
+        library = LIBRARIES[vae.config.library].of_all_genes(library, rho, cells)
+        return rho * library[:, None] if times_library else rho
+
+    if n_samples is None:
+        return at(posterior.z_loc, jnp.exp(posterior.library_loc))
+    keys = jax.random.split(key, n_samples)
+    if not return_mean:
+        return jax.lax.map(lambda key: at(*posterior.sample(key)), keys).swapaxes(0, 1)
+
+    def add(total: Array, key: Array) -> tuple[Array, None]:
+        return total + at(*posterior.sample(key)), None
+
+    return jax.lax.scan(add, jnp.zeros(cells.counts.shape), keys)[0] / n_samples
+
+
+def posterior_predictive(
+    vae: VAE, variables: Variables, key: Array, cells: Cells, n_samples: int = 1
+) -> Array:
+    """Counts drawn afresh for each cell, of shape (cells, genes, n_samples)."""
+    posterior = encode(vae, variables, cells)
+
+    def draw(key: Array) -> Array:
+        latent_key, count_key = jax.random.split(key)
+        z, library = posterior.sample(latent_key)
+        return _counts_given(vae, variables, {"z": z, "library": library}, cells).sample(count_key)
+
+    return jnp.moveaxis(jax.lax.map(draw, jax.random.split(key, n_samples)), 0, -1)
+
+
+def prior_predictive(
+    vae: VAE, variables: Variables, key: Array, cells: Cells
+) -> tuple[Array, Array]:
+    """New cells from the prior, under the covariates of `cells`, whose counts are not used.
+
+    Returns
+    -------
+    Counts of shape (cells, genes), and `z` of shape (cells, n_latent).
+    """
+    z_key, library_key, count_key = jax.random.split(key, 3)
+    draws = {"z": vae.apply(variables, z_key, cells.n_cells, cells, method="sample_prior")}
+    if vae.config.library_from_counts:
+        prior = vae.apply(variables, cells, method="library_prior")
+        draws["library"] = prior.expand((cells.n_cells,)).sample(library_key)
+    return _counts_given(vae, variables, draws, cells).sample(count_key), draws["z"]

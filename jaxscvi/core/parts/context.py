@@ -1,0 +1,88 @@
+"""What all the parts know of a minibatch besides its counts."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxscvi.core.cells import Cells
+from jaxscvi.core.config import Config
+
+
+class Context(NamedTuple):
+    """The covariates `s` of a minibatch, and how the model treats it. A query rewrites this.
+
+    Attributes
+    ----------
+    covariates
+        One-hot batches and categories, then continuous covariates: shape (cells, n_covariates).
+    n_batches
+        How many of those columns are batches.
+    statistics
+        What `summarise` took from the training data.
+    train
+        Whether to drop units out, and to normalise by the minibatch.
+    adapt
+        ``(name, values) -> values``: a query's correction of "features", "rho", "gate" or "theta".
+    """
+
+    covariates: Array
+    n_batches: int
+    statistics: dict[str, Any]
+    train: bool
+    adapt: Callable[[str, Array], Array] = lambda name, values: values
+
+    @property
+    def learning_speeds(self) -> Array:
+        """Up to 1 for each covariate: weights that rest on few cells are made to learn slowly."""
+        return self.statistics["covariate_gains"]
+
+
+@dataclass(frozen=True)
+class Covariates:
+    """Makes the `Context` of cells. A level that came with a query gets no column."""
+
+    config: Config
+    statistics: dict[str, Any]
+
+    def __call__(self, cells: Cells, n_cells: int, train: bool) -> Context:
+        config = self.config
+        check_shapes(config, cells, n_cells)
+        codes, widths = level_codes(config, cells, n_cells), config.reference_levels
+        # Compiled code cannot raise, so a code out of range gives NaN, not a plausible number.
+        columns = [
+            jnp.where(((code >= 0) & (code < n))[:, None], jax.nn.one_hot(code, width), jnp.nan)
+            for code, n, width in zip(codes, config.levels, widths, strict=True)
+        ]
+        if config.n_continuous:
+            columns.append(cells.continuous)
+        return Context(jnp.concatenate(columns, axis=1), widths[0], self.statistics, train)
+
+
+def check_shapes(config: Config, cells: Cells, n_cells: int) -> None:
+    """Raise `ValueError` if a field that `config` needs is missing, or has a wrong shape."""
+    fields = {
+        "counts": (False, (n_cells, config.n_genes)),
+        "batch": (config.n_batches > 1, (n_cells,)),
+        "categorical": (bool(config.n_categories), (n_cells, len(config.n_categories))),
+        "continuous": (config.n_continuous > 0, (n_cells, config.n_continuous)),
+        "size_factor": (config.library == "size_factor", (n_cells,)),
+        "label": (False, (n_cells,)),
+        "measured": (False, (n_cells, config.n_genes)),
+    }
+    for name, values in (cells.extra or {}).items():
+        if values.shape[:1] != (n_cells,):
+            raise ValueError(f"Cells.extra[{name!r}] needs {n_cells} rows, not {values.shape}.")
+    for name, (needed, shape) in fields.items():
+        found = getattr(getattr(cells, name), "shape", None)
+        if found != shape and (needed or found is not None):
+            raise ValueError(f"This Config needs Cells.{name} of shape {shape}, not {found}.")
+
+
+def level_codes(config: Config, cells: Cells, n_cells: int) -> list[Any]:
+    """The codes of the batch, then of each categorical covariate: each of shape (cells,)."""
+    batch = jnp.zeros(n_cells, int) if cells.batch is None else cells.batch
+    return [batch, *(cells.categorical[:, i] for i in range(len(config.n_categories)))]

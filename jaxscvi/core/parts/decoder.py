@@ -1,0 +1,64 @@
+"""From `z` and the covariates to a number for each gene."""
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax import Array
+
+from jaxscvi.compiler.hashed_noise import fan_in_uniform
+from jaxscvi.compiler.products import exact_product, one_hot_product
+from jaxscvi.core.config import Config
+from jaxscvi.core.parts.likelihoods import LIKELIHOODS
+from jaxscvi.core.parts.networks import HiddenLayers
+
+# The gate learns slowly, so that differences between cells go into rho, where they are reported.
+GATE_SPEED = 0.15
+
+
+class Decoder(nn.Module):
+    """From `z` (cells, n_latent) to two arrays of shape (cells, genes).
+
+    They are the logits of `rho` and of the gate, as departures from each batch's baseline.
+    """
+
+    config: Config
+
+    @nn.compact
+    def __call__(self, z: Array, covariates: Array, train: bool) -> tuple[Array, Array | float]:
+        config = self.config
+        h = HiddenLayers(config, "decoder", name="hidden")(z, covariates, train)
+        logits = nn.Dense(config.n_genes, False, kernel_init=fan_in_uniform(0.1), name="rho")(h)
+        if not LIKELIHOODS[config.gene_likelihood].has_gate:
+            return logits, 0.0
+        gate = nn.Dense(config.n_genes, False, kernel_init=nn.initializers.zeros, name="gate")
+        return logits, gate(GATE_SPEED * h)
+
+
+class GeneOffsets(nn.Module):
+    """A number per cell and gene: its batch's `baseline`, plus learned effects of the covariates.
+
+    `speeds`, of shape (covariates,), are the `Context.learning_speeds`.
+    """
+
+    config: Config
+
+    @nn.compact
+    def __call__(self, covariates: Array, speeds: Array, baseline: Array | float) -> Array:
+        config, width, zeros = self.config, covariates.shape[1], nn.initializers.zeros
+        n_batches, n_genes, rank = config.reference_levels[0], config.n_genes, config.covariate_rank
+        bias = self.param("bias", zeros, (n_genes,), jnp.float32)
+        if rank is not None and width > rank:
+            loadings = self.param("loadings", fan_in_uniform(width**0.5), (width, rank))
+            patterns = self.param("kernel", zeros, (rank, n_genes), jnp.float32)
+            learned = (covariates * speeds[:width]) @ loadings @ patterns / rank**0.5
+            return learned + bias + self._rows(baseline, covariates[:, :n_batches])
+        kernel = self.param("kernel", zeros, (width, n_genes), jnp.float32) * speeds[:width, None]
+        table = jnp.concatenate([kernel[:n_batches] + bias + baseline, kernel[n_batches:]])
+        one_hot = width == n_batches and not config.earlier_levels  # A query's rows are blends.
+        return (one_hot_product if one_hot and width > 1 else exact_product)(covariates, table)
+
+    def _rows(self, baseline: Array | float, batches: Array) -> Array | float:
+        if isinstance(baseline, float):
+            return baseline
+        # A lookup, as a product with thousands of columns is slow. A query takes the mean row.
+        own = batches.max(axis=1, keepdims=True) == 1
+        return jnp.where(own, baseline[batches.argmax(axis=1)], baseline.mean(axis=0))

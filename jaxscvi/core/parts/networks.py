@@ -1,0 +1,54 @@
+"""The layers that the encoder, the decoder and scANVI's networks are made of."""
+
+import flax.linen as nn
+from jax import Array
+
+from jaxscvi.compiler.hashed_noise import dropout, fan_in_uniform
+from jaxscvi.core.config import Config
+
+# Covariate weights learn this many times faster, so that they, and not z, take up batch effects.
+COVARIATE_SPEED = 10.0
+# What scvi-tools adds to the variance of each posterior.
+LEAST_VARIANCE = 1e-4
+
+
+class HiddenLayers(nn.Module):
+    """Dense, normalisation, ReLU and dropout, `n_layers` times. Each layer sees the covariates."""
+
+    config: Config
+    network: str
+
+    @nn.compact
+    def __call__(self, h: Array, covariates: Array | None, train: bool) -> Array:
+        config = self.config
+        for i in range(config.n_layers):
+            batch_norm = config.use_batch_norm in (self.network, "both")
+            dense = nn.Dense(
+                config.n_hidden, not batch_norm, kernel_init=fan_in_uniform(1), name=f"dense_{i}"
+            )
+            h = dense(h)
+            if covariates is not None:
+                shape = (covariates.shape[1], config.n_hidden)
+                kernel = self.param(f"covariates_{i}", fan_in_uniform(0.1), shape)
+                h += COVARIATE_SPEED * covariates @ kernel
+            if batch_norm:
+                h = nn.BatchNorm(not train, momentum=0.9, epsilon=1e-3, name=f"batch_norm_{i}")(h)
+            if config.use_layer_norm in (self.network, "both"):
+                h = nn.LayerNorm(epsilon=1e-5, name=f"layer_norm_{i}")(h)
+            h = nn.relu(h)
+            if train and self.network == "encoder" and config.dropout_rate:
+                h = dropout(self.make_rng("dropout"), h, config.dropout_rate)
+        return h
+
+
+class Network(nn.Module):
+    """Hidden layers and a linear head."""
+
+    config: Config
+    network: str
+    n_outputs: int
+
+    @nn.compact
+    def __call__(self, h: Array, covariates: Array | None, train: bool) -> Array:
+        h = HiddenLayers(self.config, self.network, name="hidden")(h, covariates, train)
+        return nn.Dense(self.n_outputs, kernel_init=fan_in_uniform(0.3), name="head")(h)

@@ -1,0 +1,130 @@
+"""RNA counts: what the encoder sees of them, and their distribution given `z` and the library."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpyro.distributions as dist
+from jax import Array
+
+from jaxscvi.compiler.hashed_noise import dropout
+from jaxscvi.compiler.logarithms import log1p
+from jaxscvi.core.cells import Cells, measured_counts, only_measured
+from jaxscvi.core.parts.context import Context
+from jaxscvi.core.parts.decoder import GeneOffsets
+from jaxscvi.core.parts.libraries import Library, library_prior
+from jaxscvi.core.parts.modality import Distributions, Draws, Modality
+from jaxscvi.core.posterior import Posterior
+
+# Training starts from mild overdispersion and an almost closed gate.
+INITIAL_LOG_THETA = 1.5
+INITIAL_GATE_LOGIT = -5.0
+
+
+class Decoded(NamedTuple):
+    """`rho`, of shape (cells, genes), and an inverse dispersion and gate that broadcast to it."""
+
+    rho: Array
+    theta: Array
+    gate_logits: Array
+
+
+class RNA(Modality):
+    """The paper's model of the counts. `VAE` picks each field from the variants below."""
+
+    scaling: Callable[[Cells, Context, Library], Array]
+    input_dropout_rate: float
+    library: Library
+    decoder: Callable[[Array, Array, bool], tuple[Array, Array]]
+    rho_offsets: GeneOffsets
+    gate: Callable[[Array, Context], Array]
+    dispersion: Callable[[Context], Array]
+    likelihood: Callable[[Decoded, Array], dist.Distribution]
+
+    def observed(self, cells: Cells) -> Array | None:
+        return None if cells.counts is None else measured_counts(cells)
+
+    def measured(self, cells: Cells) -> Array | bool:
+        return True if cells.measured is None else cells.measured
+
+    def features(self, cells: Cells, context: Context) -> Array:
+        features = only_measured(cells, self.scaling(cells, context, self.library))
+        features = context.adapt("features", features)
+        if context.train and self.input_dropout_rate:
+            return dropout(self.make_rng("dropout"), features, self.input_dropout_rate)
+        return features
+
+    def priors(self, z: Array, cells: Cells, context: Context) -> Distributions:
+        is_drawn = self.library.is_drawn(cells)
+        return {"library": library_prior(cells, context.statistics)} if is_drawn else {}
+
+    def posteriors(self, q: Posterior, z: Array, cells: Cells, context: Context) -> Distributions:
+        return {"library": q.library} if self.library.is_latent else {}
+
+    def distribution(self, draws: Draws, cells: Cells, context: Context) -> dist.Distribution:
+        decoded, denominator = self.decode(draws["z"], context)
+        library = draws.get("library")
+        library = self.library.depth(cells, context.statistics) if library is None else library
+        library = self.library.of_all_genes(library, decoded.rho / denominator[:, None], cells)
+        return self.likelihood(decoded, library / denominator)
+
+    def decode(self, z: Array, context: Context) -> tuple[Decoded, Array]:
+        """The parameters at `z`, with `rho` yet to be divided by the second result, (cells,).
+
+        Dividing the library by it instead spares the gradient two passes over the genes.
+        """
+        covariates, speeds = context.covariates, context.learning_speeds
+        logits, gate_logits = self.decoder(z, covariates * speeds, context.train)
+        logits += self.rho_offsets(covariates, speeds, context.statistics["log_shares"])
+        rho, denominator = self.library.expression(context.adapt("rho", logits))
+        return Decoded(rho, self.dispersion(context), self.gate(gate_logits, context)), denominator
+
+
+def standardised_logs(cells: Cells, context: Context, library: Library) -> Array:
+    """The logarithms of the counts at the typical depth, standardised by gene."""
+    statistics = context.statistics
+    shares = jax.nn.softmax(statistics["log_shares"]).mean(axis=0)
+    depth = library.of_all_genes(library.depth(cells, statistics), shares, cells, least=0.05)
+    logs = log1p(measured_counts(cells) * (statistics["typical_depth"] / depth)[:, None])
+    features = (logs - statistics["feature_mean"]) * statistics["feature_scale"]
+    # The encoder takes an unmeasured gene as it took one that dropout removed.
+    return features if cells.measured is None else features / cells.measured.mean(1)[:, None]
+
+
+def plain_logs(cells: Cells, context: Context, library: Library) -> Array:
+    """What the encoder of scvi-tools sees."""
+    return jnp.log1p(measured_counts(cells))
+
+
+def plain_counts(cells: Cells, context: Context, library: Library) -> Array:
+    """What it sees without `log_variational`."""
+    return measured_counts(cells)
+
+
+def learned_gate(offsets: GeneOffsets, logits: Array, context: Context) -> Array:
+    """The logits of a forced zero: the decoder's, plus the effects of the covariates."""
+    logits += offsets(context.covariates, context.learning_speeds, INITIAL_GATE_LOGIT)
+    return context.adapt("gate", logits)
+
+
+def no_gate(offsets: GeneOffsets, logits: Array, context: Context) -> Array:
+    """No zero is forced."""
+    return jnp.array(-jnp.inf)
+
+
+def dispersion_by_gene(offsets: GeneOffsets, context: Context) -> Array:
+    """`theta`, of shape (1, genes)."""
+    return jnp.exp(offsets(jnp.ones((1, 1)), context.learning_speeds, INITIAL_LOG_THETA))
+
+
+def dispersion_by_batch(offsets: GeneOffsets, context: Context) -> Array:
+    """The `theta` of each cell's batch, of shape (cells, genes)."""
+    batches = context.covariates[:, : context.n_batches]
+    log_theta = offsets(batches, context.learning_speeds, INITIAL_LOG_THETA)
+    return jnp.exp(context.adapt("theta", log_theta))
+
+
+def no_dispersion(offsets: GeneOffsets, context: Context) -> Array:
+    """An infinite `theta`, which is the Poisson's."""
+    return jnp.array(jnp.inf)
