@@ -16,7 +16,7 @@ import jax
 import numpy as np
 
 from jaxscvi import SCVI, core
-from jaxscvi.compiler import cpu_forms, hashed_noise, logarithms, products
+from jaxscvi.compiler import cpu_forms, hashed_noise
 
 STEPS, STEP_CELLS = 8, 128
 
@@ -30,9 +30,9 @@ def plain(*forms: cpu_forms.CpuForm) -> Any:
 
 WITHOUT = {
     "nothing": nullcontext(),
-    "logarithms": plain(logarithms.log, logarithms.log1p),
-    "one_hot_product": plain(products.one_hot_product),
-    "row_sums": patch("jaxscvi.core.parts.modality.row_sums", lambda values: values.sum(axis=1)),
+    "logarithms": plain(cpu_forms.log, cpu_forms.log1p),
+    "one_hot_product": plain(cpu_forms.one_hot_product),
+    "row_sums": plain(cpu_forms.row_sums),
     "hashed_noise": patch.object(hashed_noise, "_uniform", jax.random.uniform),
     "compiler options": patch("jaxscvi.compiler.programs.tuned", lambda f, platform: jax.jit(f)),
 }

@@ -13,16 +13,8 @@ if TYPE_CHECKING:
 
 __version__ = "0.3.0"
 __all__ = [
-    "SCANVI",
-    "SCVI",
-    "Files",
-    "core",
-    "datasets",
-    "distributions",
-    "metrics",
-    "pl",
-    "train_step",
-]
+    "SCANVI", "SCVI", "Files", "core", "datasets", "distributions", "metrics", "pl", "train_step",
+]  # fmt: skip
 _HOMES = {"SCANVI": "model", "SCVI": "model", "Files": "data.files"}
 
 

@@ -75,9 +75,8 @@ def clustering_scores(
     k is the number of labels, and NMI is over the geometric mean of the two entropies.
     """
     codes = _codes(labels, embedding)
-    found = cluster.KMeans(codes.max() + 1, n_init=n_starts, random_state=seed).fit_predict(
-        embedding
-    )
+    k_means = cluster.KMeans(codes.max() + 1, n_init=n_starts, random_state=seed)
+    found = k_means.fit_predict(embedding)
     nmi = metrics.normalized_mutual_info_score(codes, found, average_method="geometric")
     return {"ari": float(metrics.adjusted_rand_score(codes, found)), "nmi": float(nmi)}
 
@@ -109,10 +108,8 @@ def protein_enrichment(embedding: ArrayLike, proteins: ArrayLike, n_neighbours: 
         Shapes (cells, dimensions) and (cells, proteins). The protein counts get a centred log.
     """
     logged = np.log1p(np.asarray(proteins, float))
-    by_protein, by_rna = (
-        neighbors.kneighbors_graph(points, n_neighbours)
-        for points in (logged - logged.mean(axis=1, keepdims=True), embedding)
-    )
+    by_protein = neighbors.kneighbors_graph(logged - logged.mean(axis=1)[:, None], n_neighbours)
+    by_rna = neighbors.kneighbors_graph(embedding, n_neighbours)
     n_pairs = len(logged) * (len(logged) - 1)
     return float(by_protein.multiply(by_rna).sum() * n_pairs / (by_protein.sum() * by_rna.sum()))
 

@@ -90,7 +90,7 @@ def test_the_bound_and_the_estimate_of_the_prior_agree_with_brute_force():
     def bound(label):
         q, cells = dist.Normal(z, 1).to_event(1), core.Cells(label=label)
         kl = over_keys(lambda vae, key: vae.model.prior.kl(key, q, z, cells, False)[0])
-        return -kl.mean(0) - stats.norm.entropy()
+        return -np.float64(kl).mean(0) - stats.norm.entropy()
 
     unlabelled, labelled = bound(None), [bound(np.full(3, y)) for y in range(3)]
     log_q = vae.apply(variables, z, method="classify").T

@@ -155,3 +155,15 @@ def test_demo(tmp_path, monkeypatch, capsys):
     names = {path.name for path in (tmp_path / "jaxscvi-demo-2").iterdir()}
     assert names == {"model", "result.h5ad", "markers.csv", "report.html"}
     assert "not empty" in fails(capsys, "demo", "-o", "jaxscvi-demo")[1]
+
+
+def test_advice_is_in_the_callers_terms_and_names_stay_as_they_are(adata, write, capsys, tmp_path):
+    adata.obs["adata.obs unlabeled_category"] = np.nan
+    key = ["--batch-key", "adata.obs unlabeled_category"]
+    line = fails(capsys, "fit", write(adata), *key, "-o", tmp_path / "out")[1]
+    assert "error: obs['adata.obs unlabeled_category'] is missing" in line
+
+    adata.layers["counts"], adata.X = adata.X.copy(), adata.X.log1p()
+    assert "--no-check-counts" in fails(capsys, "fit", write(adata), "-o", tmp_path / "out")[1]
+    with pytest.raises(ValueError, match=r"adata\.X.*pass layer='counts'.*check_counts=False"):
+        SCVI(adata)

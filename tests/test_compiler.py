@@ -3,8 +3,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxscvi.compiler.logarithms import log, log1p
-from jaxscvi.compiler.products import one_hot_product, row_sums
+from jaxscvi.compiler.cpu_forms import log, log1p, one_hot_product, row_sums
 
 # About one float32 in a thousand, from the least normal one to the largest.
 POSITIVE = np.arange(0x00800000, 0x7F800000, 1009, dtype=np.int32).view(np.float32)

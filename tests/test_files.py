@@ -37,7 +37,7 @@ def attach(model, source, folder):
 def test_streamed_outputs_equal_those_in_memory(adata, model, write, name, form, tmp_path):
     adata.X = form(adata.X)
     streamed = attach(model, write(adata[:, ::-1].copy(), name), tmp_path)
-    assert streamed._own().data.on_disk
+    assert streamed._require_data().data.on_disk
     rows = [599, 5, 1, 5, *range(100, 400)]
     np.testing.assert_array_equal(
         streamed.get_latent_representation(indices=rows), model.get_latent_representation()[rows]
@@ -69,7 +69,7 @@ def test_several_files_a_layer_and_subsets(adata, write):
 def test_a_view_of_a_backed_file_streams(adata, write):
     backed = anndata.read_h5ad(write(adata), backed="r")
     model = SCVI(backed[[9, 3, 400], ::-2])
-    assert model._own().data.on_disk
+    assert model._require_data().data.on_disk
     np.testing.assert_array_equal(model.get_cells().counts, adata.X.toarray()[[9, 3, 400], ::-2])
 
 

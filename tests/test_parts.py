@@ -78,7 +78,7 @@ def test_a_second_assay_is_saved_and_matched_by_name(cite_seq, tmp_path):
         (table.iloc[:, 1:], "needs the columns 'a'"),
         (table.to_numpy(), "needs the columns 'a'"),
         (table.set_axis(list("aabcdefg"), axis=1), "needs the columns 'a'"),
-        (table.assign(c=np.nan), r"obsm\['protein'\]\['c'\] is missing in 600"),
+        (table.assign(c=np.inf), r"obsm\['protein'\]\['c'\] is infinite in 600"),
     ):
         other.obsm["protein"] = wrong
         with pytest.raises(ValueError, match=message):
@@ -92,7 +92,7 @@ def test_every_output_and_later_stage_works_with_a_second_assay(cite_seq):
     model, _ = cite_seq
     assert np.isfinite(model.get_novelty()).all()
     assert model.get_marginal_ll(n_mc_samples=20) > model.get_elbo(n_mc_samples=20)
-    assert model.prior_predictive_sample(5).shape == (5, 100)
+    assert np.isfinite(model.get_elbo(model.prior_predictive_sample(5)))
     table = model.differential_expression(groupby="cell_type", mode="vanilla", group1="type0")
     assert (model.adata.var.marker_of[table.index[:10]] == "type0").all()
 
@@ -113,10 +113,7 @@ def test_every_output_and_later_stage_works_with_a_second_assay(cite_seq):
 
 
 class WithBackground(core.Modality):
-    """A number that is a latent of its own, plus noise, and is unknown where negative."""
-
-    def measured(self, cells):
-        return True if self.observed(cells) is None else self.observed(cells) >= 0
+    """A number that is a latent of its own, plus noise."""
 
     def features(self, cells, context):
         return self.observed(cells)[:, None]
@@ -132,7 +129,9 @@ class WithBackground(core.Modality):
 
 
 def test_a_modalitys_own_latent_and_mask_enter_the_elbo_as_in_numpyro(model):
-    cells = model.get_cells(indices=range(50))._replace(extra={"y": np.linspace(-1, 3, 50)})
+    cells = model.get_cells(indices=range(50))._replace(
+        extra={"y": np.r_[[np.nan] * 9, np.linspace(-1, 3, 41)]}
+    )
     vae, variables = fresh(cells, modalities=[WithBackground("y")])
     terms = vae.apply(variables, KEY, cells)
     prior = vae.apply(variables, cells, method="library_prior").base_dist
@@ -154,6 +153,9 @@ def test_parts_of_a_wrong_shape_or_name_are_refused(model):
         def distribution(self, draws, cells, context):
             return dist.Normal(draws["background"][:, None])
 
+    class Flat(core.Posterior):
+        z = property(lambda self: dist.Normal(self.z_loc, self.z_scale))
+
     class NoEvent(nn.Module):
         def __call__(self):
             return dist.Normal(jnp.zeros(10))
@@ -164,11 +166,12 @@ def test_parts_of_a_wrong_shape_or_name_are_refused(model):
         ({"modalities": [WithBackground("other")]}, r"lack \['other'\]"),
         ({"modalities": [WithBackground("x")]}, "its own name"),
         ({"modalities": [WithBackground("y"), WithBackground("w")]}, "'background' needs its own"),
+        ({"posterior": Flat}, r"z needs event shape"),
         ({"prior": NoEvent()}, r"event shape \(10,\)"),
     ):
         with pytest.raises(ValueError, match=message):
             fresh(cells, **parts)
-    with pytest.raises(ValueError, match=r"extra\['y'\] needs 600 rows"):
+    with pytest.raises(ValueError, match="one row per cell"):
         fresh(cells._replace(extra={"y": np.ones(5)}))
 
 
@@ -326,8 +329,9 @@ def test_a_swapped_decoders_head_decays_as_the_defaults_does(model):
         params = jax.tree.map(jnp.ones_like, fresh(model.get_cells(), **parts)[1]["params"])
         optimizer = core.default_optimizer(10, 600, 100)
         no_gradient = jax.tree.map(jnp.zeros_like, params)
-        updates, _ = optimizer.update(no_gradient, optimizer.init(params), params)
-        return jax.tree.map(lambda x: x.ravel()[0], updates["decoder"])
+        # As under NumPyro, the parameters are part of a larger tree.
+        updates, _ = optimizer.update({0: no_gradient}, optimizer.init({0: params}), {0: params})
+        return jax.tree.map(lambda x: x.ravel()[0], updates[0]["decoder"])
 
     default, swapped = decay(), decay(decoder=Swapped())
     head, hidden = default["rho"]["kernel"], default["hidden"]["dense_0"]["kernel"]
@@ -343,6 +347,148 @@ def test_a_checkpoint_knows_the_parts_and_the_objective(adata, tmp_path):
 
     options = {"checkpoint_dir": tmp_path, **QUIET}
     SCVI(adata, batch_key="batch").train(2, **options)
+    first, second = (
+        {"penalties": [lambda p, terms, c, w=w: terms.z @ w], "checkpoint_dir": tmp_path / "own"}
+        for w in (np.zeros(10, "f4"), np.ones(10, "f4"))
+    )
+    SCVI(adata, batch_key="batch").train(2, **first, **QUIET)
+    with pytest.raises(ValueError, match="differs in its settings"):
+        SCVI(adata, batch_key="batch").train(2, **second, **QUIET)
     for parts, more in (({"prior": Wide()}, {}), ({}, {"objective": importance_weighted})):
         with pytest.raises(ValueError, match="differs in its settings"):
             SCVI(adata, batch_key="batch", **parts).train(2, **options, **more)
+
+
+class Gaussian(core.Modality):
+    joint: bool = False
+
+    def measured(self, cells):
+        return cells.extra["known"]
+
+    def features(self, cells, context):
+        return self.observed(cells)
+
+    def distribution(self, draws, cells, context):
+        return dist.Normal(draws["z"][:, :4]).to_event(int(self.joint))
+
+
+@pytest.mark.parametrize("joint", [False, True])
+@pytest.mark.parametrize("shape", [(4,), (4, 1), (4, 4)])
+def test_a_mask_hides_values_from_the_encoder_and_the_likelihood(model, joint, shape):
+    values, known = np.arange(16.0).reshape(4, 4) / 9, np.array([True, False, True, True])
+    mask = np.broadcast_to(known, shape[::-1]).T
+    cells = model.get_cells(indices=range(4))._replace(extra={"y": values, "known": mask})
+    vae, variables = fresh(cells, modalities=[Gaussian("y", joint)])
+    altered = cells._replace(extra={"y": np.where(known[:, None], values, 999), "known": mask})
+    chex.assert_trees_all_equal(*(vae.apply(variables, KEY, c) for c in (cells, altered)))
+    found = (
+        vae.model_at(variables).modalities[1].log_likelihood({"z": jnp.zeros((4, 10))}, cells, None)
+    )
+    np.testing.assert_allclose(found, stats.norm.logpdf(values).sum(1) * known, rtol=1e-5)
+
+
+def test_nan_in_an_assay_is_not_measured_and_in_a_covariate_is_refused(cite_seq):
+    model, _ = cite_seq
+    lacking, zeros = model.adata.copy(), model.adata.copy()
+    lacking.obsm["protein"] = lacking.obsm["protein"].assign(a=np.nan)
+    zeros.obsm["protein"] = zeros.obsm["protein"].assign(a=0)
+    assert model.get_elbo(lacking) > model.get_elbo(zeros) + 0.5
+    with pytest.raises(ValueError, match="is missing in 600"):
+        SCVI(lacking, extra_numeric_keys=["protein"])
+
+
+def test_a_saved_model_knows_the_settings_of_its_parts(adata, train, tmp_path):
+    class Scaled(nn.Module):
+        scale: float
+
+        def __call__(self):
+            return dist.Normal(jnp.zeros(10), self.scale).to_event(1)
+
+    train(adata, prior=Scaled(2.0)).save(tmp_path)
+    with pytest.raises(ValueError, match=r"'prior.scale': 2.0}, not {'prior.scale': 1.0"):
+        SCVI.load(tmp_path, prior=Scaled(1.0))
+
+
+def test_a_loss_keeps_its_own_arguments_and_cannot_move_the_batch_statistics(model):
+    def step(**losses):
+        state = core.init(model.vae, KEY, model.variables, optax.sgd(0.0), **losses)
+        return core.train_step(state, model.get_cells(indices=range(32)))
+
+    def encoding(model, terms, cells, step=3.0):
+        return step
+
+    def meddling(params, terms, cells, model):
+        return 0 * model.encode(cells._replace(counts=cells.counts[:, ::-1]), True).z_loc.sum()
+
+    usual, info = step()
+    beta = step(objective=partial(core.negative_elbo, kl_weight=50.0))[1]
+    np.testing.assert_allclose(beta.loss - info.loss, 49 * info.kl_z, rtol=1e-4)
+    after, more = step(penalties=[encoding, meddling])
+    np.testing.assert_allclose(more.loss - info.loss, 3, atol=1e-3)
+    chex.assert_trees_all_close(after.variables, usual.variables, rtol=1e-5)
+    with pytest.raises(ValueError, match=r"not shape \(32, 10\)"):
+        step(penalties=[lambda params, terms, cells: terms.z])
+
+
+def test_a_posterior_needs_no_variance_and_a_whole_prior_takes_a_query(adata, train):
+    class Transformed(core.Posterior):
+        @property
+        def z(self):
+            scale = dist.transforms.AffineTransform(self.z_loc, self.z_scale)
+            noise = dist.Laplace(jnp.zeros_like(self.z_loc))
+            return dist.TransformedDistribution(noise, scale).to_event(1)
+
+    class Whole(nn.Module):
+        def distribution(self, cells):
+            return dist.Normal(jnp.zeros(10)).to_event(1)
+
+        def kl(self, key, q, z, cells, train):
+            return q.log_prob(z) - self.log_prob(key, z, cells), 0.0
+
+        def log_prob(self, key, z, cells):
+            return self.distribution(cells).log_prob(z)
+
+        def sample(self, key, n_cells, cells):
+            return jax.random.normal(key, (n_cells, 10))
+
+    model = train(adata, posterior=Transformed, prior=Whole())
+    before, query = model.get_latent_representation(), adata[:99].copy()
+    query.obs["batch"] = "new"
+    mapped = SCVI.load_query_data(query, model)
+    mapped.train(1, **QUIET)
+    np.testing.assert_array_equal(mapped.get_latent_representation(adata), before)
+
+
+def test_parts_given_in_the_wrong_way_are_named(adata):
+    for parts, message in (
+        ({"modalities": PROTEIN}, "list of instances"),
+        ({"modalities": [Protein]}, "list of instances"),
+        ({"prior": dist.Normal()}, "Flax module that returns"),
+    ):
+        with pytest.raises(TypeError, match=message):
+            SCVI(adata, **parts)
+    with pytest.raises(KeyError, match=r"extra_.*_keys"):
+        SCVI(adata, prior=DonorPrior(3)).train(1, **QUIET)
+    with pytest.raises(TypeError, match=r"Training does not call \{'z_prior'\}"):
+        type("Own", (core.VAE,), {"z_prior": lambda self: None})
+
+
+def test_errors_name_the_class_that_was_called(adata, model, tmp_path):
+    class Mine(SCVI):
+        pass
+
+    model.save(tmp_path)
+    scanvi = SCANVI(adata, labels_key="cell_type")
+    for call, error, message in (
+        (lambda: SCANVI(adata, n_latnet=3), TypeError, "argument of SCANVI: .*'n_latent'"),
+        (lambda: SCANVI(adata, use_library="no"), TypeError, "use_library of SCANVI must"),
+        (lambda: SCANVI.setup_anndata(adata, "a", "b", batch=1), TypeError, "SCANVI.setup_anndata"),
+        (lambda: scanvi.train(max_epoch=1), TypeError, "argument of SCANVI.train:"),
+        (lambda: scanvi.train(1, 2), TypeError, "SCANVI.train: too many positional"),
+        (scanvi.get_elbo, RuntimeError, "This SCANVI is not trained"),
+        (lambda: SCANVI.load(tmp_path), ValueError, "SCANVI cannot open this SCVI model"),
+        (lambda: Mine.load(tmp_path).get_elbo(), ValueError, "This Mine has no data"),
+        (lambda: Mine.load(tmp_path).save(), TypeError, "Mine.save: missing"),
+    ):
+        with pytest.raises(error, match=message):
+            call()

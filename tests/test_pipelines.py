@@ -24,6 +24,11 @@ ORDER = np.arange(96).reshape(3, 32) * 5
 KINDS = {
     "csr_matrix": sparse.csr_matrix,
     "csc_array": sparse.csc_array,
+    "csr with repeats": lambda x: (
+        lambda m: sparse.csr_array(
+            ((m.data / 2).repeat(2), m.indices.repeat(2), 2 * m.indptr), m.shape
+        )
+    )(sparse.csr_array(x)),
     "coo_matrix": sparse.coo_matrix,
     "BCOO": lambda x: BCOO.fromdense(x, nse=np.count_nonzero(x) + 9),
     "batched BCOO": lambda x: BCOO.fromdense(x, n_batch=1),
@@ -75,6 +80,16 @@ def test_sparse_counts_made_inside_jit_or_given_to_numpyro(model, state, shallow
     assert bound(cells) == pytest.approx(bound(shallow), rel=1e-5)
 
 
+def test_a_penalty_sees_dense_counts(model, shallow):
+    penalties = [lambda params, terms, cells: cells.counts.sum(axis=1)]
+    state = core.init(model.vae, KEY, model.variables, OPTIMIZER, penalties=penalties)
+    _, info = core.train_epoch(
+        state, shallow._replace(counts=sparse.csr_array(shallow.counts)), ORDER
+    )
+    expected = shallow.counts[ORDER].sum(axis=2).mean(axis=1)
+    np.testing.assert_allclose(info.loss + info.elbo, expected, rtol=1e-4)
+
+
 def test_sparse_minibatches_compile_once(state, shallow, compiled):
     cells = shallow._replace(counts=sparse.csr_matrix(shallow.counts))
     state, _ = core.train_step(state, cells.take(ORDER[0]))
@@ -107,6 +122,10 @@ def test_rows_out_of_range_do_not_train(model, state):
         assert np.isnan(core.encode(model.vae, after.variables, cells).z_loc).all()
     with pytest.raises(IndexError, match="row 600"):
         cells.take(np.array([0, 600]))
+    with pytest.raises(ValueError, match="one row per cell"):
+        core.train_epoch(state, cells._replace(batch=cells.batch[:100]), ORDER)
+    narrow, wide = (core.train_epoch(state, cells, (ORDER // 4).astype(t))[1] for t in ("u1", "i4"))
+    chex.assert_trees_all_close(narrow, wide)
     for order in (np.arange(32), ORDER / 1):
         with pytest.raises(ValueError, match=r"shape \(steps, minibatch\)"):
             core.train_epoch(state, cells, order)

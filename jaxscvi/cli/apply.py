@@ -39,13 +39,9 @@ def embed(arguments: argparse.Namespace) -> None:
 def de(arguments: argparse.Namespace) -> None:
     """Write a table of differential expression."""
     with folder.claim(arguments, [folder.DE]) as results:
-        table = _apply(arguments, results).model.differential_expression(
-            groupby=arguments.groupby,
-            group1=arguments.group1,
-            group2=arguments.group2,
-            sample_key=arguments.sample_key,
-            batch_correction=not arguments.no_batch_correction,
-        )
+        asked = {key: vars(arguments)[key] for key in ("groupby", "group1", "group2", "sample_key")}
+        asked["batch_correction"] = not arguments.no_batch_correction
+        table = _apply(arguments, results).model.differential_expression(**asked)
         steps.write_table(table, results.path / folder.DE, "gene")
     logger.info("Wrote %s.", arguments.output / folder.DE)
 
@@ -56,20 +52,9 @@ def annotate(arguments: argparse.Namespace) -> None:
     with folder.claim(arguments, [folder.RESULT, "labels.csv"]) as results:
         inputs, rows, model = applied = _apply(arguments, results)
         probabilities, novelty = model.predict(soft=True), model.get_novelty().to_numpy()
-        has_counts, unlabelled = (
-            model.get_total_counts() > 0,
-            model.schema.fields.unlabeled_category,
-        )
-        labels = pd.DataFrame(
-            {
-                "predicted": probabilities.idxmax(axis=1)
-                .where(has_counts, unlabelled)
-                .astype("category"),
-                "probability": probabilities.max(axis=1),
-                "novelty": novelty,
-                "unlike_reference": novelty > UNLIKE,
-            }
-        )
+        labels = pd.DataFrame({"predicted": pd.Categorical(model.predict())}, probabilities.index)
+        labels["probability"], labels["novelty"] = probabilities.max(axis=1), novelty
+        labels["unlike_reference"] = novelty > UNLIKE
         whole = labels.reindex(inputs.adata.obs_names)
         whole["unlike_reference"] = whole.unlike_reference.ne(False)  # A droplet is unlike it too.
         for name, values in whole.items():
@@ -84,9 +69,8 @@ def _write_embedding(
     applied: _Applied, arguments: argparse.Namespace, results: folder.Results
 ) -> None:
     z = applied.model.get_latent_representation()
-    steps.write_result(
-        applied.inputs, applied.rows, arguments, results.path / folder.RESULT, X_scVI=z
-    )
+    path = results.path / folder.RESULT
+    steps.write_result(applied.inputs, applied.rows, arguments, path, X_scVI=z)
 
 
 def _apply(arguments: argparse.Namespace, results: folder.Results) -> _Applied:
@@ -100,9 +84,8 @@ def _apply(arguments: argparse.Namespace, results: folder.Results) -> _Applied:
     if layer is None and kind_of(first) == "anndata" and schema.fields.layer in layers_of(first):
         layer = schema.fields.layer
     schema.fields = replace(schema.fields, layer=layer, check_counts=not arguments.no_check_counts)
-    inputs, rows = steps.read_inputs(
-        arguments, layer, arguments.batch_key or schema.fields.batch_key
-    )
+    batch_key = arguments.batch_key or schema.fields.batch_key
+    inputs, rows = steps.read_inputs(arguments, layer, batch_key)
 
     names = _gene_names(inputs.adata.var, schema.genes)
     wanted = names.isin(schema.genes)
@@ -148,6 +131,5 @@ def _record_batches(inputs: Inputs, rows: np.ndarray, schema: Schema, data: Data
         return
     batches = pd.Categorical.from_codes(data.covariates.batch, schema.batches)
     if key not in obs or not np.array_equal(read_labels(obs, key, True)[rows], batches):
-        steps.add_column(
-            obs, key, steps.in_all_rows(batches.remove_unused_categories(), rows, len(obs))
-        )
+        batches = batches.remove_unused_categories()
+        steps.add_column(obs, key, steps.in_all_rows(batches, rows, len(obs)))

@@ -43,11 +43,8 @@ def parser() -> argparse.ArgumentParser:
         )
         if name not in ("fit", "demo"):
             made.add_argument("model", type=Path, help="a model saved by jaxscvi or scvi-tools")
-            made.add_argument(
-                "--as-query",
-                action="store_true",
-                help="the cells are new batches, whatever their names and counts",
-            )
+            as_query = "the cells are new batches, whatever their names and counts"
+            made.add_argument("--as-query", action="store_true", help=as_query)
         if name != "demo":
             _add_inputs(made)
         made.add_argument("--debug", action="store_true", help="show the traceback of an error")
@@ -57,12 +54,7 @@ def parser() -> argparse.ArgumentParser:
     add("--groupby", metavar="K", help="the column to find markers for (default: the clusters)")
     add("--labels-key", metavar="K", help="learn this column's labels too, for jaxscvi annotate")
     add("--unlabeled", metavar="V", default="Unknown", help="its value for no label (Unknown)")
-    add(
-        "--n-genes",
-        metavar="N",
-        type=_positive,
-        help="variable genes (2000, if there are over 4000)",
-    )
+    add("--n-genes", metavar="N", type=_positive, help="variable genes (2000, if over 4000)")
     add("--n-latent", metavar="N", type=_positive, default=10, help="the embedding's size (10)")
     add("--max-epochs", metavar="N", type=_positive, help="by default from the size of the data")
     add("--seed", metavar="N", type=int, default=0, help="fixes every random choice (0)")
@@ -88,9 +80,7 @@ def _add_inputs(command: argparse.ArgumentParser) -> None:
     add("--batch-key", metavar="K", help="the column of the batches")
     add("--layer", metavar="L", help="the layer with the counts (default: X)")
     add("--obs", metavar="TABLE", type=Path, help="cell metadata, joined by barcode")
-    add(
-        "--genes-in", choices=["rows", "columns"], help="of a table or .mtx (default: by the names)"
-    )
+    add("--genes-in", choices=["rows", "columns"], help="of a table or .mtx (default: by names)")
     add("--genome", metavar="NAME", help="of a 10x file that holds several")
     add("--no-check-counts", action="store_true", help="accept values that look normalised")
     add("--keep-droplets", action="store_true", help="take every barcode as a cell")

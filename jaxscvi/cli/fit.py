@@ -72,9 +72,8 @@ def _run(
     if arguments.groupby not in (None, "leiden"):
         column(obs, arguments.groupby)
     if arguments.labels_key is not None:
-        learn_labels(
-            obs, Fields(labels_key=arguments.labels_key, unlabeled_category=arguments.unlabeled)
-        )
+        fields = Fields(labels_key=arguments.labels_key, unlabeled_category=arguments.unlabeled)
+        learn_labels(obs, fields)
 
     genes = _genes(inputs, rows, batch_key, arguments.n_genes, arguments.seed)
     model = _trained(inputs.for_model(genes, rows), batch_key, arguments)
@@ -134,14 +133,9 @@ def _genes(
 
 
 def _trained(cells: Source, batch_key: str | None, arguments: argparse.Namespace) -> BaseModel:
-    model: Any = SCVI(
-        cells,
-        layer=arguments.layer,
-        batch_key=batch_key,
-        check_counts=not arguments.no_check_counts,
-        n_latent=arguments.n_latent,
-        seed=arguments.seed,
-    )
+    data = {"layer": arguments.layer, "check_counts": not arguments.no_check_counts}
+    size, seed = arguments.n_latent, arguments.seed
+    model: Any = SCVI(cells, batch_key=batch_key, n_latent=size, seed=seed, **data)
     n_cells = np.count_nonzero(model.get_total_counts())
     if n_cells < 3:
         raise ValueError(f"Only {n_cells} cell(s) have counts, and a fit needs at least 3.")
@@ -197,10 +191,8 @@ def _markers(model: BaseModel, groupby: str) -> pd.DataFrame:
         logger.warning("There are no markers, as %r has one group only.", groupby)
     elif alone := sorted(set(pairs.group) - comparable):
         logger.warning(
-            "There are no markers for %s: no other group of %r is in the same batch. To test "
-            "anyway, use jaxscvi de with --sample-key or --no-batch-correction.",
-            some(alone),
-            groupby,
+            f"There are no markers for {some(alone)}: no other group of {groupby!r} is in the same "
+            "batch. To test anyway, use jaxscvi de with --sample-key or --no-batch-correction."
         )
     groups = sorted(comparable, key=lambda name: (len(name) if name.isdecimal() else 0, name))
     if not groups:

@@ -41,9 +41,7 @@ class Results:
         folder, earlier = self._folder, _earlier_results(self._folder)
         for name in self._names:
             if path := self._input_in(name):
-                raise ValueError(
-                    f"Writing {folder / name} would alter the input {path}. Change -o."
-                )
+                raise ValueError(f"Writing {name} would alter the input {path}. Change -o.")
             if name not in earlier and _is_taken(folder / name):
                 raise FileExistsError(
                     f"{folder / name} is not the result of a command, so it is not replaced. "
@@ -65,11 +63,8 @@ class Results:
                 f"{folder} already holds {some(self._replaced)}. Change -o, or add --overwrite."
             )
         model = folder / MODEL
-        if (
-            MODEL in self._names + self._replaced
-            and model.exists()
-            and not os.access(model, os.W_OK)
-        ):
+        changes_model = MODEL in self._names + self._replaced
+        if changes_model and model.exists() and not os.access(model, os.W_OK):
             raise PermissionError(f"{model} cannot be written: permission denied.")
 
     def _input_in(self, name: str) -> Path | None:

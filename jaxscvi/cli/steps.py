@@ -24,17 +24,15 @@ def read_inputs(
     arguments: argparse.Namespace, layer: str | None, batch_key: str | None
 ) -> tuple[inputs.Inputs, np.ndarray]:
     """The inputs, with the columns of --obs; and the rows that are cells, not empty droplets."""
-    found = inputs.read(
-        arguments.inputs, layer, arguments.genes_in, arguments.genome, not arguments.no_check_counts
-    )
+    check_counts = not arguments.no_check_counts
+    found = inputs.read(arguments.inputs, layer, arguments.genes_in, arguments.genome, check_counts)
     obs, how = found.adata.obs, "Streaming" if found.matrices else "Read"
     logger.info("%s %s barcodes by %s genes.", how, *(f"{n:,}" for n in found.adata.shape))
     empty = np.zeros(len(obs), bool) if arguments.keep_droplets else _droplets(found, batch_key)
     if empty.any():
         logger.warning(
-            "The counts are unfiltered: %s barcodes are cells, and %s are empty droplets, which "
-            "are left out of the model. To model them all, add --keep-droplets.",
-            *(f"{mask.sum():,}" for mask in (~empty, empty)),
+            f"The counts are unfiltered: {(~empty).sum():,} barcodes are cells, and "
+            f"{empty.sum():,} are empty droplets, which are left out. --keep-droplets keeps them."
         )
         if not np.array_equal(obs.get(DROPLET_KEY), empty):
             add_column(obs, DROPLET_KEY, empty)

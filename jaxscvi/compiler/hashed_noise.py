@@ -16,9 +16,8 @@ from jax import Array
 
 def _uniform(key: Array, shape: tuple[int, ...]) -> Array:
     seed = jax.random.key_data(key).ravel()
-    bits = (
-        jax.lax.iota(jnp.uint32, math.prod(shape)).reshape(shape) * jnp.uint32(0x9E3779B1) + seed[0]
-    )
+    positions = jax.lax.iota(jnp.uint32, math.prod(shape)).reshape(shape)
+    bits = positions * jnp.uint32(0x9E3779B1) + seed[0]
     bits = (bits ^ (bits >> 16) ^ seed[-1]) * jnp.uint32(0x85EBCA6B)
     bits = (bits ^ (bits >> 13)) * jnp.uint32(0xC2B2AE35)
     return (bits >> 8).astype(jnp.int32) * jnp.float32(2**-24)

@@ -8,7 +8,7 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 _CPU_OPTIONS = {
-    # That library is quick at matrix products, but slow at the step's reductions.
+    # YNNPACK is quick at matrix products, but slow at the step's reductions.
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
     "xla_cpu_prefer_vector_width": 512,
     "xla_backend_optimization_level": 1,  # Higher levels compile for longer, to no gain.

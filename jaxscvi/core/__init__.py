@@ -20,7 +20,7 @@ from jaxscvi.core.outputs import (
     prior_predictive,
     sample_posterior,
     zero_probabilities,
-)
+)  # fmt: skip
 from jaxscvi.core.parts.context import Context
 from jaxscvi.core.parts.decoder import Decoder
 from jaxscvi.core.parts.encoder import Encoder
@@ -35,55 +35,21 @@ from jaxscvi.core.vae import VAE, Variables
 from jaxscvi.core.variables import check_variables, extend_variables, init_variables
 from jaxscvi.core.variational_model import ElboTerms, Model
 
-__all__ = [
-    "MMD",
-    "VAE",
-    "BayesFactors",
-    "Cells",
-    "Config",
-    "Context",
-    "Decoded",
-    "Decoder",
-    "ElboTerms",
-    "Encoder",
-    "Evidence",
-    "FoldChanges",
-    "Modality",
-    "Model",
-    "Penalty",
-    "Posterior",
-    "Prior",
-    "StandardNormal",
-    "StepInfo",
-    "TrainState",
-    "Variables",
-    "bayes_factors",
-    "cell_plate",
-    "check_variables",
-    "count_moments",
-    "decode",
-    "default_batch_size",
-    "default_epochs",
-    "default_optimizer",
-    "elbo",
-    "encode",
-    "expression",
-    "extend_variables",
-    "fitted_distributions",
-    "fold_changes",
-    "guide",
-    "init",
-    "init_variables",
-    "label_probabilities",
-    "likelihood_parameters",
-    "marginal_log_likelihood",
-    "model",
-    "negative_elbo",
-    "posterior_predictive",
-    "prior_predictive",
-    "sample_posterior",
-    "summarise",
-    "train_epoch",
-    "train_step",
-    "zero_probabilities",
-]
+__all__ = [  # noqa: RUF022
+    # The model and its parts
+    "Cells", "Config", "VAE", "Model", "Modality", "Context", "Prior", "StandardNormal", "Encoder",
+    "Decoder", "Posterior", "Decoded", "ElboTerms",
+    # Its variables
+    "Variables", "summarise", "init_variables", "extend_variables", "check_variables",
+    # Training
+    "init", "train_step", "train_epoch", "TrainState", "StepInfo", "Penalty", "negative_elbo",
+    "MMD", "default_optimizer", "default_epochs", "default_batch_size",
+    # Outputs
+    "encode", "decode", "sample_posterior", "expression", "elbo", "marginal_log_likelihood",
+    "fitted_distributions", "likelihood_parameters", "count_moments", "zero_probabilities",
+    "label_probabilities", "posterior_predictive", "prior_predictive",
+    # Differential expression
+    "bayes_factors", "BayesFactors", "fold_changes", "FoldChanges", "Evidence",
+    # NumPyro
+    "model", "guide", "cell_plate",
+]  # fmt: skip

@@ -61,9 +61,8 @@ def bayes_factors(
     def draw(key: Array, posterior: Posterior, cells: Cells) -> Array:
         cell_key, z_key = jax.random.split(key)
         row = jax.random.randint(cell_key, (1,), 0, len(posterior.z_loc))
-        posterior, cell = jax.tree.map(
-            lambda x: jnp.asarray(x)[row], (posterior, cells._replace(counts=None))
-        )
+        by_cell = (posterior, cells._replace(counts=None))
+        posterior, cell = jax.tree.map(lambda x: jnp.asarray(x)[row], by_cell)
         z, _ = posterior.sample(z_key)
         if batch_correction:
             return rho_under_batches(vae, variables, z, cell, batches, shares)[0]
@@ -82,6 +81,5 @@ def bayes_factors(
     (wins, sum_a, sum_b), _ = jax.lax.scan(add_chunk, jnp.zeros((3, vae.config.n_genes)), numbers)
     # Half a win for each side keeps the log-odds finite.
     wins, losses = wins + 0.5, n_pairs - wins + 0.5
-    return BayesFactors(
-        wins / (wins + losses), jnp.log(wins / losses), sum_a / n_pairs, sum_b / n_pairs
-    )
+    means = (sum_a / n_pairs, sum_b / n_pairs)
+    return BayesFactors(wins / (wins + losses), jnp.log(wins / losses), *means)

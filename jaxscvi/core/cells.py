@@ -46,13 +46,16 @@ class Cells(NamedTuple):
 
     @property
     def n_cells(self) -> int:
-        """The number of rows."""
-        return (jax.tree.leaves(self)[0] if self.counts is None else self.counts).shape[0]
+        """The number of rows. Raise `ValueError` if the arrays differ in it."""
+        arrays = [self.counts, *jax.tree.leaves(self._replace(counts=None))]
+        if len(lengths := {x.shape[0] for x in arrays if x is not None}) > 1:
+            raise ValueError(f"Cells need one row per cell, but their arrays have {lengths}.")
+        return next(iter(lengths), 0)
 
     def take(self, rows: Any) -> "Cells":
         """The cells at `rows`: positions, a mask or a slice."""
-        if is_concrete(rows) and rows.dtype != bool:
-            require_rows("rows", rows, -self.n_cells, self.n_cells)
+        if np.ndim(rows) and (n_cells := self.n_cells) and is_concrete(rows) and rows.dtype != bool:
+            require_rows("rows", rows, -n_cells, n_cells)
         if issparse(self.counts) and not isinstance(rows, jax.core.Tracer):
             others = jax.tree.map(lambda values: values[rows], self._replace(counts=None))
             return others._replace(counts=self.counts.tocsr()[rows])

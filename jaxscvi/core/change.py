@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxscvi.compiler.logarithms import log1p
+from jaxscvi.compiler.cpu_forms import log1p
 
 _LARGEST_LFC = 10.0
 _STEP = 0.02
@@ -61,9 +61,8 @@ class FoldChanges(NamedTuple):
 
 def _prior_components() -> np.ndarray:
     """A spike at zero and centred normals, as masses on the grid: shape (components, grid)."""
-    shapes = np.stack(
-        [np.abs(_GRID) < _STEP / 2, *(np.exp(-0.5 * (_GRID / w) ** 2) for w in _PRIOR_WIDTHS)]
-    )
+    slabs = [np.exp(-0.5 * (_GRID / width) ** 2) for width in _PRIOR_WIDTHS]
+    shapes = np.stack([np.abs(_GRID) < _STEP / 2, *slabs])
     return shapes / shapes.sum(axis=1, keepdims=True)
 
 

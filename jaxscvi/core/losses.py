@@ -1,5 +1,6 @@
 """Terms of the training loss: the objective, and penalties to add to it."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,8 +14,20 @@ from jaxscvi.core.variational_model import ElboTerms
 Penalty = Callable[..., Array]
 """A term of the loss, ``(params, terms, cells) -> nats per cell``, as a scalar or shape (cells,).
 
-It also gets those of `key`, `step`, `kl_weight` and `model` that it has a parameter for.
+It also gets those of `key`, `step`, `kl_weight` and `model` that it has a further parameter for,
+if that has no default.
 """
+
+
+def mean_of(term: Penalty, params: Any, terms: ElboTerms, cells: Cells, **offered: Any) -> Array:
+    """A `term` of the loss as a scalar. It is given those of `offered` that it asks for."""
+    signature = inspect.signature(term)
+    given = signature.bind_partial(params, terms, cells).arguments
+    lacking = [p.name for p in signature.parameters.values() if p.default is p.empty]
+    asked = {name: offered[name] for name in lacking if name in offered and name not in given}
+    if jnp.shape(loss := term(params, terms, cells, **asked)) not in ((), (1,), terms.kl_z.shape):
+        raise ValueError(f"A loss is a scalar or has a value per cell, not shape {loss.shape}.")
+    return jnp.mean(loss)
 
 
 def negative_elbo(params: Any, terms: ElboTerms, cells: Cells, kl_weight: Array) -> Array:

@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxscvi.core.cells import Cells
 from jaxscvi.core.vae import VAE, Variables
+from jaxscvi.core.variational_model import Model
 
 PARAMS_SITE = "scvi_params"
 
@@ -42,16 +43,17 @@ def model(
     -------
     `z`, of shape (cells in the subsample, n_latent).
     """
-    parts = vae.model_at(_with_param_site(variables))
-    with _as_plate(plate, cells) as rows:
+    parts, in_plate = _parts_and_plate(vae, variables, cells, plate)
+    with in_plate as rows:
         cells = jax.tree.map(jnp.asarray, cells).take(rows)
         context = parts.context(cells, len(rows), False)
         draws = {"z": numpyro.sample("z", parts.prior.distribution(cells))}
         for modality in parts.modalities:
             for name, prior in modality.priors(draws["z"], cells, context).items():
                 draws[name] = numpyro.sample(name, prior)
-            values = modality.distribution(draws, cells, context).mask(modality.measured(cells))
-            of_cell = dist.Independent(values, len(values.batch_shape) - 1, validate_args=False)
+            values = modality.distribution(draws, cells, context)
+            values = values.mask(modality.mask(cells, n_axes := len(values.batch_shape)))
+            of_cell = dist.Independent(values, n_axes - 1, validate_args=False)
             numpyro.sample(modality.assay, of_cell, obs=modality.observed(cells))
     return draws["z"]
 
@@ -60,8 +62,8 @@ def guide(
     vae: VAE, variables: Variables, cells: Cells, plate: numpyro.plate | int | None = None
 ) -> Array:
     """The encoder's posterior over the latent sites. It takes and returns what `model` does."""
-    parts = vae.model_at(_with_param_site(variables))
-    with _as_plate(plate, cells) as rows:
+    parts, in_plate = _parts_and_plate(vae, variables, cells, plate)
+    with in_plate as rows:
         cells = jax.tree.map(jnp.asarray, cells).take(rows)
         q, context = parts.encode(cells), parts.context(cells, len(rows), False)
         z = numpyro.sample("z", q.z)
@@ -70,9 +72,8 @@ def guide(
     return z
 
 
-def _with_param_site(variables: Variables) -> Variables:
-    return {**variables, "params": numpyro.param(PARAMS_SITE, variables["params"])}
-
-
-def _as_plate(plate: Any, cells: Cells) -> numpyro.plate:
-    return plate if isinstance(plate, numpyro.plate) else cell_plate(cells.n_cells, plate)
+def _parts_and_plate(
+    vae: VAE, variables: Variables, cells: Cells, plate: Any
+) -> tuple[Model, numpyro.plate]:
+    parts = vae.model_at({**variables, "params": numpyro.param(PARAMS_SITE, variables["params"])})
+    return parts, plate if isinstance(plate, numpyro.plate) else cell_plate(cells.n_cells, plate)

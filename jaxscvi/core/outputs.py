@@ -41,9 +41,8 @@ def _counts_given(
     vae: VAE, variables: Variables, draws: dict[str, Array], cells: Cells
 ) -> dist.Distribution:
     model = vae.model_at(variables)
-    return model.modalities[0].distribution(
-        draws, cells, model.context(cells, cells.n_cells, False)
-    )
+    context = model.context(cells, cells.n_cells, False)
+    return model.modalities[0].distribution(draws, cells, context)
 
 
 def label_probabilities(vae: VAE, variables: Variables, cells: Cells) -> Array:

@@ -12,7 +12,7 @@ class Posterior(NamedTuple):
     """`q(z | x)`, of shape (cells, n_latent), and `q(log l | x)`, of shape (cells,): both normal.
 
     `library_scale` is zero unless the library is latent. For another family, make a subclass with
-    a `z` of its own; `z_scale` may then be any arrays with a row per cell.
+    a `z` of its own; `z_loc` stays the embedding, and `z_scale` may be any arrays by cell.
     """
 
     z_loc: Array
@@ -35,7 +35,7 @@ class Posterior(NamedTuple):
         n_cells, n_latent = self.z_loc.shape
         noise = jax.random.normal(key, (n_cells, n_latent + 1), self.z_loc.dtype)
         library = jnp.exp(self.library_loc + self.library_scale * noise[:, 0])
-        if type(self).z is not Posterior.z:
+        if type(self).z is not Posterior.z:  # A subclass has a family of its own.
             return self.z.rsample(jax.random.fold_in(key, 2)), library
         return self.z_loc + self.z_scale * noise[:, 1:], library
 

@@ -1,6 +1,7 @@
 """The default training recipe, which follows from the data's size, shape and depth."""
 
 import math
+import re
 from functools import cache, partial
 from typing import Any
 
@@ -76,7 +77,7 @@ def _adamw(n_genes: int, n_steps: Any, decay: Any, head_share: Any) -> optax.Gra
 
     def kernels(in_heads: bool) -> Any:
         def chosen(path: tuple[Any, ...], weights: Any) -> bool:
-            names = [getattr(step, "key", "") for step in path]
+            names = [str(getattr(step, "key", "")) for step in path]
             is_head = _is_head(names, weights.shape, n_genes)
             return is_head if in_heads else names[-1] == "kernel" and not is_head
 
@@ -92,23 +93,20 @@ def _adamw(n_genes: int, n_steps: Any, decay: Any, head_share: Any) -> optax.Gra
 
 def _is_head(names: list[str], shape: tuple[int, ...], n_genes: int) -> bool:
     """Whether weights give the logits of `rho` or the gate. Any decoder's are known by shape."""
-    if names[0] == "decoder":
+    if "decoder" in names:
         return shape[1:] == (n_genes,) and "hidden" not in names
-    return names[0].startswith("query_") and names[1] in ("rho", "gate")
+    return bool(re.search(r"query_\d+/(rho|gate)/", "/".join(names)))
 
 
 @cache
 def adjustable_optimizer(n_genes: int) -> optax.GradientTransformation:
     """`default_optimizer` with its settings in its state, so that one program serves any run."""
-    return optax.inject_hyperparams(partial(_adamw, n_genes))(
-        n_steps=1.0, decay=0.0, head_share=0.0
-    )
+    adjustable = optax.inject_hyperparams(partial(_adamw, n_genes))
+    return adjustable(n_steps=1.0, decay=0.0, head_share=0.0)
 
 
 def with_settings(state: Any, n_steps: int, n_cells: int, n_genes: int, fresh: bool) -> Any:
     """A state of `adjustable_optimizer`, set to act as `default_optimizer` with these arguments."""
-    settings = {
-        name: value.astype(state.hyperparams[name].dtype)
-        for name, value in _settings(n_steps, n_cells, n_genes, fresh).items()
-    }
+    settings = _settings(n_steps, n_cells, n_genes, fresh)
+    settings = {name: x.astype(state.hyperparams[name].dtype) for name, x in settings.items()}
     return state._replace(hyperparams=jax.device_put(settings))

@@ -42,16 +42,15 @@ def to_scipy(counts: Any) -> sparse.csr_array:
     if isinstance(counts, PaddedRows):
         values, genes = np.ravel(counts.counts), np.ravel(counts.genes)
         cells = np.arange(counts.shape[0]).repeat(counts.genes.shape[1])
-    elif hasattr(counts, "nse"):  # JAX's BCSR or BCOO, whose padding lies out of bounds.
+    elif hasattr(counts, "n_batch"):  # JAX's BCSR or BCOO, whose padding lies out of bounds.
         listed = counts.to_bcoo() if hasattr(counts, "to_bcoo") else counts
         listed = listed.update_layout(n_batch=0, n_dense=0)
         inside = (np.asarray(listed.indices) < counts.shape).all(axis=1)
-        values, (cells, genes) = (
-            np.asarray(listed.data)[inside],
-            np.asarray(listed.indices)[inside].T,
-        )
+        values = np.asarray(listed.data)[inside]
+        cells, genes = np.asarray(listed.indices)[inside].T
     else:
-        return sparse.csr_array(counts if sparse.issparse(counts) else np.asarray(counts))
+        matrix = sparse.csr_array(counts if sparse.issparse(counts) else np.asarray(dense(counts)))
+        return matrix if matrix.has_canonical_format else matrix.tocoo().tocsr()  # It sums repeats.
     return sparse.csr_array((values, (cells, genes)), counts.shape)
 
 

@@ -54,7 +54,7 @@ def summarise(config: Config, cells: Cells) -> dict[str, Any]:
     -------
     The arrays that `init_variables` stores in ``variables["statistics"]``.
     """
-    check_shapes(config, cells, cells.counts.shape[0])
+    check_shapes(config, cells, cells.n_cells)
     counts = to_scipy(cells.counts)
     if not np.isfinite(counts.data).all() or (counts.data < 0).any() or not counts.data.any():
         raise ValueError("Cells.counts must be finite, not negative, and not all zero.")
@@ -126,8 +126,8 @@ def summarise_blocks(
     for name, values in (cells.extra or {}).items():
         if "/" in name:  # It divides the paths of a saved model's arrays.
             raise ValueError(f"The name of an extra array cannot hold a slash, as {name!r} does.")
-        means = np.nan_to_num(values).mean(axis=0, dtype=float)
-        statistics.setdefault("extra_means", {})[name] = np.asarray(means, np.float32)
+        means = np.ma.masked_invalid(np.asarray(values, float)).mean(axis=0)
+        statistics.setdefault("extra_means", {})[name] = np.ma.filled(means, 0).astype(np.float32)
     if config.n_labels:
         if cells.label is None:
             raise ValueError("This Config has labels, so it needs Cells.label.")

@@ -1,6 +1,6 @@
 """Training: `init`, one jitted step, and a compiled loop over that step."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,11 +13,9 @@ from jax import Array
 
 from jaxscvi.compiler.programs import Program, partitioned_by_compiler, varying_axes
 from jaxscvi.core.cells import Cells, require_rows
-from jaxscvi.core.losses import Penalty, negative_elbo
+from jaxscvi.core.losses import Penalty, mean_of, negative_elbo
 from jaxscvi.core.sparse import PaddedRows, dense, is_concrete, with_row_per_cell
 from jaxscvi.core.vae import VAE, Variables
-from jaxscvi.core.variational_model import ElboTerms
-from jaxscvi.support.messages import those_named_by
 
 
 class TrainState(struct.PyTreeNode):
@@ -72,9 +70,8 @@ def init(
     """
     variables, optimizer_state = _initial_arrays(vae, variables, optimizer)
     key, step, warmup = jax.device_put((key, np.int32(0), kl_warmup_steps + np.int32(0)))
-    return TrainState(
-        variables, optimizer_state, key, step, warmup, vae, optimizer, tuple(penalties), objective
-    )
+    static = (vae, optimizer, tuple(penalties), objective)
+    return TrainState(variables, optimizer_state, key, step, warmup, *static)
 
 
 @partial(jax.jit, static_argnames=("vae", "optimizer"))
@@ -86,8 +83,18 @@ def _initial_arrays(vae: VAE, variables: Variables, optimizer: optax.GradientTra
     return variables, jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), optimizer_state)
 
 
+class _PureModel:
+    """A `Model` that is bound afresh for each call, so none can change the batch statistics."""
+
+    def __init__(self, bind: Callable[[], VAE]) -> None:
+        self._bind = bind
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._bind().model, name)
+
+
 def _dense_minibatch(state: TrainState, cells: Cells) -> tuple:
-    """Its number of non-zeros would otherwise be a new shape to compile at every step."""
+    """Sparse counts would have a new shape to compile at every step, so they are made dense."""
     is_padded = isinstance(cells.counts, PaddedRows)
     return state, cells if is_padded else cells._replace(counts=dense(cells.counts))
 
@@ -118,7 +125,9 @@ def train_step(state: TrainState, cells: Cells) -> tuple[TrainState, StepInfo]:
     return partitioned_by_compiler(_step, state, cells)
 
 
-def _step(state: TrainState, cells: Cells, scale: Any = 1.0) -> tuple[TrainState, StepInfo]:
+def _step(state: TrainState, cells: Cells, is_valid: Any = True) -> tuple[TrainState, StepInfo]:
+    """A minibatch that is not valid gives NaN, as compiled code cannot raise."""
+    vae, cells = state.vae, cells._replace(counts=dense(cells.counts))
     losses = (state.objective, *state.penalties)
     next_key, *keys = jax.random.split(state.key, 3 + len(losses))
     # Under `shard_map`, devices that hold the same weights and other cells share one step.
@@ -128,34 +137,30 @@ def _step(state: TrainState, cells: Cells, scale: Any = 1.0) -> tuple[TrainState
     sample_key, dropout_key, *loss_keys = keys
     kl_weight = jnp.minimum((state.step + 1) / jnp.maximum(state.kl_warmup_steps, 1), 1)
 
-    def measure(vae: VAE, params: Any) -> StepInfo:
-        terms: ElboTerms = vae(sample_key, cells, train=True)
-        offered = {"step": state.step, "kl_weight": kl_weight, "model": vae.model}
-        loss = jnp.mean(terms.classification)
-        for term, key in zip(losses, loss_keys, strict=True):
-            loss += jnp.mean(term(params, terms, cells, **those_named_by(term, key=key, **offered)))
-        parts = (terms.elbo, terms.reconstruction, terms.kl_z, terms.kl_library)
-        return StepInfo(scale * loss, *map(jnp.mean, parts))
-
     def loss(trainable: Any) -> tuple[Array, tuple[StepInfo, Variables]]:
         variables = {**state.variables, "params": {**state.variables["params"], **trainable}}
-        options = {"method": measure, "rngs": {"dropout": dropout_key}, "mutable": ["batch_stats"]}
-        found = state.vae.apply(variables, variables["params"], **options)
-        info, batch_stats = jax.lax.pmean(found, shards) if shards else found
+        training: dict[str, Any] = {"rngs": {"dropout": dropout_key}, "mutable": ["batch_stats"]}
+        terms, batch_stats = vae.apply(variables, sample_key, cells, train=True, **training)
+        model = _PureModel(partial(vae.bind, variables, **training))
+        offered = {"step": state.step, "kl_weight": kl_weight, "model": model}
+        total = jnp.mean(terms.classification)
+        for term, key in zip(losses, loss_keys, strict=True):
+            total += mean_of(term, variables["params"], terms, cells, key=key, **offered)
+        parts = (terms.elbo, terms.reconstruction, terms.kl_z, terms.kl_library)
+        info = StepInfo(total * jnp.where(is_valid, 1, jnp.nan), *map(jnp.mean, parts))
+        info, batch_stats = jax.lax.pmean((info, batch_stats), shards)
         return info.loss, (info, batch_stats)
 
     # The optimiser never sees a frozen weight, so not even its weight decay can move one.
-    params = state.vae.trainable(state.variables["params"])
+    params = vae.trainable(state.variables["params"])
     grads, (info, batch_stats) = jax.grad(loss, has_aux=True)(params)
     for_line_search = {"value": info.loss, "grad": grads, "value_fn": lambda p: loss(p)[0]}
-    updates, optimizer_state = optax.with_extra_args_support(state.optimizer).update(
-        grads, state.optimizer_state, params, **for_line_search
-    )
+    optimizer = optax.with_extra_args_support(state.optimizer)
+    updates, updated = optimizer.update(grads, state.optimizer_state, params, **for_line_search)
     params = {**state.variables["params"], **optax.apply_updates(params, updates)}
     variables = {**state.variables, **batch_stats, "params": params}
-    return state.replace(
-        variables=variables, optimizer_state=optimizer_state, key=next_key, step=state.step + 1
-    ), info
+    state = state.replace(variables=variables, optimizer_state=updated)
+    return state.replace(key=next_key, step=state.step + 1), info
 
 
 @partial(Program, prepare=_checked_order)
@@ -181,7 +186,6 @@ def train_epoch(state: TrainState, cells: Cells, order: Array) -> tuple[TrainSta
 
 def _epoch(state: TrainState, cells: Cells, order: Array) -> tuple[TrainState, StepInfo]:
     def step(state: TrainState, rows: Array) -> tuple[TrainState, StepInfo]:
-        in_range = ((rows >= 0) & (rows < cells.n_cells)).all()
-        return _step(state, cells.take(rows), jnp.where(in_range, 1.0, jnp.nan))
+        return _step(state, cells.take(rows), ((rows >= 0) & (rows < cells.n_cells)).all())
 
-    return jax.lax.scan(step, state, order)
+    return jax.lax.scan(step, state, order.astype(int))

@@ -19,7 +19,7 @@ from jaxscvi.core.parts.encoder import Encoder, Inference, ScviToolsEncoder
 from jaxscvi.core.parts.label_prior import LabelPrior
 from jaxscvi.core.parts.libraries import LIBRARIES, Library, ScviToolsLibrary, library_prior
 from jaxscvi.core.parts.likelihoods import LIKELIHOODS
-from jaxscvi.core.parts.modality import Modality
+from jaxscvi.core.parts.modality import Modality, assays_of
 from jaxscvi.core.parts.priors import DistributionPrior, Prior, StandardNormal
 from jaxscvi.core.parts.query import Queries, QueryWeights
 from jaxscvi.core.parts.rna import RNA, Decoded
@@ -61,15 +61,20 @@ class VAE(nn.Module):
     if TYPE_CHECKING:
         apply: ClassVar[Callable[..., Any]]  # Flax's own annotation is a union of every use.
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        if ignored := {"encode", "decode", "z_prior", "library_prior", "depth"} & {*vars(cls)}:
+            raise TypeError(f"Training does not call {ignored}. Give VAE a part of your own.")
+        super().__init_subclass__(**options)
+
     def __post_init__(self) -> None:
+        if isinstance(self.prior, dist.Distribution):
+            raise TypeError("prior must be a Flax module that returns the distribution.")
+        assays = ["x", "z", "library", *assays_of(self.modalities)]
         self.modalities = tuple(self.modalities)  # `jit` needs to hash it.
-        assays = ["x", "z", "library", *(modality.assay for modality in self.modalities)]
         if len(set(assays)) < len(assays):
             raise ValueError(f"Each assay needs its own name, and none of {assays[:3]}.")
         if self.prior is not None and self.config.n_labels:
             raise ValueError("scANVI has a prior of its own, so it cannot take another.")
-        if self.config.earlier_levels and self.prior and those_named_by(self.prior, cells=None):
-            raise ValueError("A prior that depends on the cells has no weights for a query's.")
         super().__post_init__()
 
     def setup(self) -> None:
@@ -78,7 +83,7 @@ class VAE(nn.Module):
         encoder, scaling = Encoder, rna.standardised_logs
         if config.scvi_tools_encoder:
             encoder = ScviToolsEncoder  # type: ignore[assignment]
-            scaling = rna.plain_logs if config.log_variational else rna.plain_counts
+            scaling = partial(rna.unscaled, jnp.log1p if config.log_variational else jnp.asarray)
             library = ScviToolsLibrary() if library.is_latent else library
         network = self.encoder or encoder(config, name="encoder")
         inference = Inference(network, library, self.posterior or Posterior, config.n_latent)
@@ -99,14 +104,17 @@ class VAE(nn.Module):
         if config.n_labels:
             return LabelPrior(config, name="labels")
         prior = self.prior or StandardNormal(config.n_latent, name="prior")
-        return prior if isinstance(prior, Prior) else DistributionPrior(prior, config.n_latent)
+        if isinstance(prior, Prior):
+            return prior
+        if config.earlier_levels and those_named_by(prior, cells=None):
+            raise ValueError("A prior that depends on the cells has no weights for a query's.")
+        return DistributionPrior(prior, config.n_latent)
 
     @nn.nowrap
     def _rna(self, scaling: Callable[..., Array], library: Library) -> RNA:
         config, likelihood = self.config, LIKELIHOODS[self.config.gene_likelihood]
-        gate = rna.learned_gate if likelihood.has_gate else rna.no_gate
-        theta = rna.dispersion_by_gene if config.dispersion == "gene" else rna.dispersion_by_batch
-        theta = theta if likelihood.has_dispersion else rna.no_dispersion
+        gate = partial(rna.gate, GeneOffsets(config, name="gate_offsets"))
+        theta = partial(rna.DISPERSIONS[config.dispersion], GeneOffsets(config, name="log_theta"))
         return RNA(
             "x",
             scaling,
@@ -114,8 +122,8 @@ class VAE(nn.Module):
             library,
             self.decoder or Decoder(config, name="decoder"),
             GeneOffsets(config, name="rho_offsets"),
-            partial(gate, GeneOffsets(config, name="gate_offsets")),
-            partial(theta, GeneOffsets(config, name="log_theta")),
+            gate if likelihood.has_gate else lambda *_: jnp.array(-jnp.inf),
+            theta if likelihood.has_dispersion else lambda _: jnp.array(jnp.inf),
             self.count_distribution,
         )
 

@@ -28,17 +28,22 @@ def init_variables(vae: VAE, key: Array, statistics: dict[str, Any]) -> Variable
     -------
     Flax collections: "params", "statistics" and, with batch norm, "batch_stats".
     """
-    config = vae.config
+    config, extra_means = vae.config, statistics.get("extra_means", {})
     cell = Cells(
         counts=jnp.ones((1, config.n_genes)),
         batch=jnp.zeros(1, int),
         categorical=jnp.zeros((1, len(config.n_categories)), int),
         continuous=jnp.zeros((1, config.n_continuous)),
         size_factor=jnp.ones(1),
-        # Whole numbers pass for codes and for measurements alike.
-        extra=jax.tree.map(lambda x: jnp.zeros((1, *x.shape), int), statistics.get("extra_means")),
+        # Only shapes matter here, and integers serve both as codes and as numbers.
+        extra={name: jnp.zeros((1, *x.shape), int) for name, x in extra_means.items()},
     )
-    return vae.apply({"statistics": statistics}, key, cell, rngs={"params": key}, mutable=True)[1]
+    try:
+        made = vae.apply({"statistics": statistics}, key, cell, rngs={"params": key}, mutable=True)
+    except KeyError as error:
+        error.add_note("If a part reads that from Cells.extra, put it there, or in extra_*_keys.")
+        raise
+    return made[1]
 
 
 def extend_variables(
@@ -60,18 +65,12 @@ def check_variables(vae: VAE, variables: Variables) -> None:
         raise ValueError('Give {**variables, "params": params}, not the parameters alone.')
     needed = (vae.config.reference_levels[0], vae.config.n_genes)
     if (shape := variables["statistics"]["log_shares"].shape) != needed:
-        raise ValueError(
-            f"The variables are for (batches, genes) = {shape}, and the model has {needed}."
-        )
-    fresh = jax.eval_shape(
-        partial(init_variables, vae), np.zeros(2, np.uint32), variables["statistics"]
-    )
+        raise ValueError(f"The variables are for (batches, genes) = {shape}, not {needed}.")
+    fresh = init_variables.eval_shape(vae, np.zeros(2, np.uint32), variables["statistics"])
     expected, found = (flatten_dict(tree, sep="/") for tree in (fresh, variables))
     for name in sorted({*expected, *found}):
         shapes = [getattr(arrays.get(name), "shape", None) for arrays in (expected, found)]
         if shapes[0] != shapes[1]:
-            raise ValueError(
-                f"The model needs {name} of shape {shapes[0]}, and the variables have {shapes[1]}."
-            )
+            raise ValueError(f"The model needs {name} of shape {shapes[0]}, not {shapes[1]}.")
         if not np.isfinite(found[name]).all():
             raise ValueError(f"The variables hold NaN or infinite values in {name}.")

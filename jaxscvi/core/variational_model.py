@@ -92,7 +92,7 @@ class Model:
         z, library = q.sample(key)
         draws, latents = {"z": z, "library": library}, []
         for name, posterior, prior in self.latents(q, z, cells, context):
-            if name not in draws:
+            if name not in draws:  # The prior has the first key, and the posterior the second.
                 draws[name] = posterior.rsample(jax.random.fold_in(key, len(draws) + 1))
             latents.append((posterior, prior, draws[name]))
         return draws, latents

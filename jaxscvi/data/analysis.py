@@ -45,9 +45,8 @@ def variable_genes(adata: AnnData, batches: pd.Series | None, n_genes: int) -> p
     sizes = np.bincount(codes)
     largest = np.argsort(-sizes, kind="stable")[:_MOST_BATCHES]
     pooled = ~np.isin(codes, largest[sizes[largest] >= _LEAST_BATCH])
-    cells.obs["batch"] = pd.Categorical(
-        np.where(pooled, -1 if pooled.sum() >= _LEAST_BATCH else largest[0], codes)
-    )
+    pool = -1 if pooled.sum() >= _LEAST_BATCH else largest[0]
+    cells.obs["batch"] = pd.Categorical(np.where(pooled, pool, codes))
     try:
         scanpy.pp.highly_variable_genes(
             cells, flavor="seurat_v3", n_top_genes=n_genes, batch_key="batch", check_values=False
@@ -86,9 +85,8 @@ def layout(z: np.ndarray, usable: np.ndarray, seed: int) -> tuple[np.ndarray, pd
 
     umap, codes = np.zeros((len(z), 2), np.float32), np.full(len(z), len(found))
     umap[chosen] = drawn.coords
-    codes[chosen] = np.argsort(np.argsort(-np.array(found.sizes()), kind="stable"))[
-        found.membership
-    ]
+    rank_by_size = np.argsort(np.argsort(-np.array(found.sizes()), kind="stable"))
+    codes[chosen] = rank_by_size[found.membership]
     rest = np.setdiff1d(np.arange(len(z)), chosen)
     if len(rest):
         nearest = search.kneighbors(z[rest], min(3, k), return_distance=False)

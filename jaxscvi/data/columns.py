@@ -45,12 +45,14 @@ def read_labels(obs: pd.DataFrame, key: str, allow_missing: bool = False) -> pd.
     return pd.Categorical.from_codes(codes, used)
 
 
-def read_numbers(obs: pd.DataFrame, key: str, table: str = "obs") -> np.ndarray:
-    """A column as finite float64 numbers, of shape (cells,)."""
-    values = column(obs, key)
-    refuse_cells(obs, key, values.isna().to_numpy(), "missing", table)
-    numbers = pd.to_numeric(values.astype(object), errors="coerce").to_numpy(np.float64)
-    refuse_cells(obs, key, np.isnan(numbers), "not a number", table)
+def read_numbers(
+    obs: pd.DataFrame, key: str, table: str = "obs", may_lack: bool = False
+) -> np.ndarray:
+    """A column as finite float64 numbers, of shape (cells,); with NaN too if it `may_lack` any."""
+    missing = column(obs, key).isna().to_numpy()
+    refuse_cells(obs, key, missing & (not may_lack), "missing", table)
+    numbers = pd.to_numeric(obs[key].astype(object), errors="coerce").to_numpy(np.float64)
+    refuse_cells(obs, key, np.isnan(numbers) & ~missing, "not a number", table)
     refuse_cells(obs, key, np.isinf(numbers), "infinite", table)
     return numbers
 

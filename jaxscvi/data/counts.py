@@ -1,6 +1,7 @@
 """Reading and checking a count matrix."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,12 +33,8 @@ class CellFacts(NamedTuple):
         """The facts of each row of `counts`."""
         wide = np.flatnonzero((counts.data >= 2**16) | (counts.data != np.rint(counts.data)))
         n_detected, n_wide = np.diff(counts.indptr), np.diff(np.searchsorted(wide, counts.indptr))
-        return cls(
-            counts.sum(axis=1),
-            n_detected.astype(np.int32),
-            checksum(counts),
-            n_wide.astype(np.int32),
-        )
+        n_detected, n_wide = n_detected.astype(np.int32), n_wide.astype(np.int32)
+        return cls(counts.sum(axis=1), n_detected, checksum(counts), n_wide)
 
 
 def checksum(counts: sparse.csr_array) -> np.ndarray:
@@ -59,24 +56,19 @@ def read_counts(adata: AnnData, layer: str | None, check_counts: bool = True) ->
     if matrix is None:
         raise ValueError(f"{place} is empty. {where_counts_are(adata, layer)}")
     counts = to_csr(matrix)
-    check_values(
-        counts,
-        place,
-        pd.Series(range(adata.n_obs), adata.obs_names),
-        adata.var_names,
-        lambda: where_counts_are(adata, layer),
-        check_counts,
-    )
+    rows = pd.Series(range(adata.n_obs), adata.obs_names)
+    advice = partial(where_counts_are, adata, layer)
+    check_values(counts, place, rows, adata.var_names, advice, check_counts)
     return counts
 
 
-def counts_are_in_raw(adata: AnnData, whatever_its_source: bool = False) -> bool:
+def counts_are_in_raw(adata: AnnData, any_source: bool = False) -> bool:
     """Whether `raw.X` holds counts and `X` does not, in data from CELLxGENE, whose rule that is.
 
-    With `whatever_its_source` other data will do too, unless a layer could be the counts as well.
+    With `any_source` other data will do too, unless a layer could be the counts as well.
     """
     from_cellxgene = "schema_version" in adata.uns
-    if adata.raw is None or not (from_cellxgene or whatever_its_source):
+    if adata.raw is None or not (from_cellxgene or any_source):
         return False
     if from_cellxgene:  # Even a normalisation that leaves no other trace leaves fractions.
         has_rival = _starts_with_counts(adata.X, whole=True)
@@ -169,9 +161,8 @@ def pick_columns(counts: sparse.csr_array, columns: np.ndarray) -> sparse.csr_ar
     """The `columns` of `counts` in that order, with zeros for each -1."""
     if np.array_equal(columns, np.arange(counts.shape[1])):
         return counts
-    with_zeros = sparse.csr_array(
-        (counts.data, counts.indices, counts.indptr), (counts.shape[0], counts.shape[1] + 1)
-    )
+    wider = (counts.shape[0], counts.shape[1] + 1)
+    with_zeros = sparse.csr_array((counts.data, counts.indices, counts.indptr), wider)
     return with_zeros[:, columns].sorted_indices()
 
 

@@ -19,23 +19,14 @@ from jaxscvi.support import progress
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    """Sparse counts of shape (cells, genes), with each cell's covariates and name.
-
-    Attributes
-    ----------
-    facts
-        Each cell's total, number of genes detected and checksum.
-    panels
-        The genes that each cell measured.
-    padded
-        A mask of shape (cells,), of those whose unmeasured genes the networks take as zeros.
-    """
+    """Sparse counts of shape (cells, genes), with each cell's covariates and name."""
 
     counts: csr_array | StreamedCounts
     covariates: Cells
     names: pd.Index
     facts: CellFacts
     panels: Panels
+    # A mask of the cells whose unmeasured genes the networks take as zeros, as in format 2.
     padded: np.ndarray | None = None
 
     @classmethod
@@ -93,9 +84,8 @@ class Dataset:
         counts = self.counts[rows.ravel()] if counts is None else counts
         dtype = self.compact_dtype if compact else np.float32
         narrow = csr_array((counts.data.astype(dtype), counts.indices, counts.indptr), counts.shape)
-        cells = self.covariates.take(rows)._replace(
-            counts=narrow.toarray().reshape(*rows.shape, -1)
-        )
+        values = narrow.toarray().reshape(*rows.shape, -1)
+        cells = self.covariates.take(rows)._replace(counts=values)
         if self.panels.measured.all():
             return cells
         measured = self.panels.measured[self.panels.codes[rows]]

@@ -20,14 +20,8 @@ Reader = Callable[[np.ndarray], sparse.csr_array]
 def find(sample: np.ndarray, totals: np.ndarray, read: Reader) -> np.ndarray:
     """The mask of the empty droplets in `sample`, which marks none unless it is unfiltered.
 
-    Parameters
-    ----------
-    sample
-        The sorted positions of the barcodes that share one soup.
-    totals
-        Every barcode's total count, of shape (barcodes,).
-    read
-        From sorted positions to their counts, of shape (positions, genes).
+    `sample` has the sorted positions of the barcodes that share one soup, and `totals` the total
+    count of every barcode. `read` gives the counts at sorted positions.
     """
     totals, rng = totals[sample], np.random.default_rng(0)
 

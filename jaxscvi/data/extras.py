@@ -29,8 +29,12 @@ def encode(adata: Source, fields: Fields, learned: dict[str, list[str]]) -> dict
         table = _numbers(adata, key)
         if set(table.columns) != set(names):
             raise ValueError(f"{key!r} needs the columns {some(names)}, not {some(table.columns)}.")
-        numbers = [read_numbers(table, name, f"obsm[{key!r}]") for name in names]
-        arrays[key] = np.stack(numbers, 1, dtype=np.float32)[:, 0 if key in adata.obs else np.s_[:]]
+        place, may_lack = (
+            ("obs" if key in adata.obs else f"obsm[{key!r}]"),
+            key in fields.assay_keys,
+        )
+        numbers = np.array([read_numbers(table, name, place, may_lack) for name in names], "f4")
+        arrays[key] = numbers[0] if place == "obs" else numbers.T
     return arrays
 
 
@@ -39,10 +43,8 @@ def _numbers(adata: Source, key: str) -> pd.DataFrame:
     if key in adata.obs and key in matrices:
         raise ValueError(f"{key!r} is in both adata.obs and adata.obsm. Rename one of them.")
     if key in adata.obs:
-        return pd.DataFrame({key: read_numbers(adata.obs, key)})
+        return adata.obs[[key]]
     if key not in matrices:
-        raise ValueError(
-            not_found("key of obs or of obsm in memory:", key, [*matrices, *adata.obs])
-        )
+        raise ValueError(not_found("key of obs, or of obsm:", key, [*matrices, *adata.obs]))
     table = matrices[key] if hasattr(matrices[key], "columns") else dense(matrices[key])
     return pd.DataFrame(table, adata.obs_names).rename(columns=str)

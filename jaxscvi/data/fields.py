@@ -25,6 +25,7 @@ class Fields:
     unlabeled_category: str = "Unknown"
     extra_categorical_keys: Any = ()
     extra_numeric_keys: Any = ()
+    assay_keys: Any = ()  # Those of the numeric keys in which NaN stands for not measured.
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -43,9 +44,7 @@ class Fields:
         for name in given:
             require_choice("argument", name, asdict(cls()))
         recorded = json.loads(adata.uns.get(_UNS_KEY, "{}"))
-        return cls(
-            **recorded | {name: value for name, value in given.items() if value is not RECORDED}
-        )
+        return cls(**recorded | {name: x for name, x in given.items() if x is not RECORDED})
 
 
 def as_list(keys: Any) -> list[str]:

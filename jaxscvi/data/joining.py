@@ -17,20 +17,12 @@ _EXTENSION = re.compile(r"\.(h5ad|zarr|h5|hdf5|mtx|csv|tsv|txt|tab)(\.gz)?$", re
 
 
 class Joined(NamedTuple):
-    """All the cells and genes of the inputs, with a record of the genes that each measured.
-
-    Attributes
-    ----------
-    origin
-        The name of each cell's input.
-    columns
-        For each input, where it has each gene of `var`, or -1.
-    """
+    """All the cells and genes of the inputs, with a record of the genes that each measured."""
 
     obs: pd.DataFrame
     var: pd.DataFrame
-    origin: pd.Categorical
-    columns: list[np.ndarray]
+    origin: pd.Categorical  # The name of each cell's input.
+    columns: list[np.ndarray]  # For each input, where it has each gene of `var`, or -1.
 
 
 def join(paths: Sequence[Path], tables: Sequence[tuple[pd.DataFrame, pd.DataFrame]]) -> Joined:
@@ -83,12 +75,9 @@ def with_numbered_batches_apart(
 ) -> tuple[Any, dict[str, str]]:
     """Batch labels in which a number that several inputs use gets each input's name as a suffix.
 
-    Every study has a batch 0 or 1, so those numbers are no identity, as a donor's name is.
-
-    Returns
-    -------
-    The labels, or None if they need no change; and for each new label, its number. Numbers that
-    are `known` to a model stay, as its counts decide about those.
+    Every study has a batch 0 or 1, so those numbers are no identity, as a donor's name is. Numbers
+    that are `known` to a model stay, as its counts decide about those. The results are the labels,
+    or None if they need no change; and for each new label, its number.
     """
     if key is None or key not in obs or "batch" not in str(key).lower():
         return None, {}
@@ -103,9 +92,8 @@ def with_numbered_batches_apart(
     logger.warning(message, key, some(shared.label.unique()))
     suffixed = cells.label.astype(str) + "-" + cells.input.astype(str)
     renamed = suffixed.where(cells.label.isin(shared.label), cells.label.astype(object))
-    return pd.Categorical(renamed), dict(
-        zip(shared.label + "-" + shared.input, shared.label, strict=True)
-    )
+    namesakes = dict(zip(shared.label + "-" + shared.input, shared.label, strict=True))
+    return pd.Categorical(renamed), namesakes
 
 
 def short_names(paths: Sequence[Path]) -> list[str]:

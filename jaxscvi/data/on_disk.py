@@ -44,11 +44,8 @@ def opened(path: Path) -> Iterator[Any]:
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist.")
     try:
-        with (
-            nullcontext(zarr.open_group(path, mode="r"))
-            if path.is_dir()
-            else h5py.File(path) as root
-        ):
+        file = nullcontext(zarr.open_group(path, mode="r")) if path.is_dir() else h5py.File(path)
+        with file as root:
             yield root
     except BlockingIOError as error:
         raise OSError(f"{path} is open for writing in another program. Close it there.") from error
@@ -142,9 +139,7 @@ def _counts_key(path: Path, layer: str | None, check_counts: bool) -> str:
     if not (has_raw and check_counts):
         return "X"
     has_genes = columns_by_name(read_genes(path, of_raw=True).index, read_genes(path).index)
-    in_raw = has_genes is not None and counts_are_in_raw(
-        first_cells(path), whatever_its_source=True
-    )
+    in_raw = has_genes is not None and counts_are_in_raw(first_cells(path), any_source=True)
     return "raw/X" if in_raw else "X"
 
 

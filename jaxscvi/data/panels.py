@@ -72,11 +72,8 @@ class Panels(NamedTuple):
         """In each cell, the genes that both have."""
         n_other = len(other.measured)
         codes, pairs = pd.factorize(self.codes.astype(np.int64) * n_other + other.codes)
-        masks, merged = np.unique(
-            self.measured[pairs // n_other] & other.measured[pairs % n_other],
-            axis=0,
-            return_inverse=True,
-        )
+        both = self.measured[pairs // n_other] & other.measured[pairs % n_other]
+        masks, merged = np.unique(both, axis=0, return_inverse=True)
         return Panels(merged.ravel().astype(np.int32)[codes], masks)
 
 

@@ -28,41 +28,23 @@ QUERY_KEY, REFERENCE = "jaxscvi_batch", "reference"
 
 @dataclass
 class Schema:
-    """Encodes any AnnData the way the training data were encoded.
-
-    Attributes
-    ----------
-    levels
-        The labels of the batches and of each categorical covariate, in the order of their codes.
-    moments
-        The mean and standard deviation of each continuous covariate in the training data.
-    labels
-        scANVI's cell types, in the order of their codes.
-    unmeasured_genes
-        For each batch of a query that lacked some of the genes, those genes.
-    optional_genes
-        For each earlier batch that came again in a query, the genes that it then lacked.
-    padded_batches
-        The batches whose weights were fitted to zeros for their unmeasured genes, as in format 2.
-    namesakes
-        For each batch that came under the same name as another, that name.
-    long_trained
-        Whether the networks trained for so long that a poor fit must be the cells' doing.
-    extra
-        The labels, or the columns, of each array in `Cells.extra`.
-    """
+    """Encodes any AnnData the way the training data were encoded."""
 
     fields: Fields
     genes: list[str]
-    levels: dict[str, list[str]]
-    moments: dict[str, list[float]]
-    labels: list[str] = field(default_factory=list)
+    levels: dict[str, list[str]]  # Of the batch and each category, in the order of their codes.
+    moments: dict[str, list[float]]  # The mean and standard deviation of each continuous covariate.
+    labels: list[str] = field(default_factory=list)  # scANVI's cell types, in their codes' order.
+    # For each batch of a query that lacked some of the genes, those genes.
     unmeasured_genes: dict[str, list[str]] = field(default_factory=dict)
+    # For each earlier batch that came again in a query, the genes that it then lacked.
     optional_genes: dict[str, list[str]] = field(default_factory=dict)
+    # The batches whose weights were fitted to zeros for their unmeasured genes, as in format 2.
     padded_batches: list[str] = field(default_factory=list)
+    # For each batch that came under the same name as another, that name.
     namesakes: dict[str, str] = field(default_factory=dict)
-    long_trained: bool = False
-    extra: dict[str, list[str]] = field(default_factory=dict)
+    long_trained: bool = False  # If so, cells that fit poorly are unlike the training cells.
+    extra: dict[str, list[str]] = field(default_factory=dict)  # Labels or columns of `Cells.extra`.
 
     @classmethod
     def learn(cls, adata: Source, fields: Fields, genes: np.ndarray | None = None) -> Self:
@@ -84,9 +66,8 @@ class Schema:
         for key in fields.continuous_covariate_keys:
             numbers = read_numbers(adata.obs, key)
             moments[key] = [float(numbers.mean()), float(numbers.std()) if np.ptp(numbers) else 1.0]
-        return cls(
-            fields, list(map(str, names)), levels, moments, extra=extras.learn(adata, fields)
-        )
+        extra = extras.learn(adata, fields)
+        return cls(fields, [str(gene) for gene in names], levels, moments, extra=extra)
 
     def adopt_encoding(self, obs: pd.DataFrame, cells: Cells) -> None:
         """Take the codes and scales that somebody else gave these same cells."""
@@ -106,9 +87,7 @@ class Schema:
             scale = float(numbers.std() / given.std()) if np.ptp(given) else 1.0
             self.moments[key] = [float(numbers.mean() - scale * given.mean()), scale]
             if not np.allclose((numbers - self.moments[key][0]) / scale, given, atol=1e-3):
-                raise ValueError(
-                    f"cells.continuous[:, {i}] is not adata.obs[{key!r}], shifted and scaled."
-                )
+                raise ValueError(f"cells.continuous[:, {i}] is not adata.obs[{key!r}], rescaled.")
 
     @property
     def batches(self) -> list[str]:
@@ -149,10 +128,8 @@ class Schema:
         labels, candidates = self.candidates(obs)
         batch = np.array([codes[0] for codes in candidates], np.int32)[labels]
         categorical = [self._codes(obs, key) for key in fields.categorical_covariate_keys]
-        continuous = [
-            (read_numbers(obs, key) - self.moments[key][0]) / self.moments[key][1]
-            for key in fields.continuous_covariate_keys
-        ]
+        moments = [(key, self.moments[key]) for key in fields.continuous_covariate_keys]
+        continuous = [(read_numbers(obs, key) - mean) / scale for key, (mean, scale) in moments]
         size_factor = None
         if fields.size_factor_key is not None:
             size_factor = read_numbers(obs, fields.size_factor_key).astype(np.float32)
@@ -211,12 +188,9 @@ class Schema:
 
     def _optional(self, batches: list[int]) -> set[str]:
         """The genes that cells of any of these batches may come without."""
-        return {
-            gene
-            for code in batches
-            for by_batch in (self.unmeasured_genes, self.optional_genes)
-            for gene in by_batch.get(self.batches[code], [])
-        }
+        names = [self.batches[code] for code in batches]
+        tables = (self.unmeasured_genes, self.optional_genes)
+        return {gene for table in tables for name in names for gene in table.get(name, [])}
 
     def _counts(self, adata: Source, columns: np.ndarray, shared: bool) -> Any:
         layer, check_counts = self.fields.layer, self.fields.check_counts

@@ -29,7 +29,7 @@ def cell_positions(selection: Any, names: pd.Index, argument: str = "indices") -
             f"per cell, not {chosen.dtype} of shape {chosen.shape}."
         )
     if chosen.dtype.kind == "U":
-        return _positions_by_name(chosen.tolist(), names, "cell", "obs_names_make_unique")
+        return _positions_by_name(chosen.tolist(), names, "cell")
     if chosen.dtype.kind == "b" and len(chosen) != len(names):
         raise ValueError(
             f"{argument} is a mask of {len(chosen):,} values, but there are {len(names):,} cells."
@@ -51,9 +51,7 @@ def _aligned_mask(mask: pd.Series, names: pd.Index, argument: str) -> np.ndarray
             f"{argument} is missing in {mask.isna().sum():,} cell(s). Use .fillna(False)."
         )
     if len(mask) == len(names) and not mask.index.equals(names) and mask.index.isin(names).all():
-        mask = mask.iloc[
-            _positions_by_name(list(names), mask.index, "cell", "obs_names_make_unique")
-        ]
+        mask = mask.iloc[_positions_by_name(list(names), mask.index, "cell")]
     return mask.to_numpy(bool)
 
 
@@ -64,7 +62,7 @@ def gene_positions(gene_list: str | Sequence[str] | None, genes: pd.Index) -> np
     wanted = [gene_list] if isinstance(gene_list, str) else list(gene_list)
     if not all(isinstance(gene, str) for gene in wanted):
         raise ValueError("gene_list must hold names. For a mask, pass adata.var_names[mask].")
-    return _positions_by_name(wanted, genes, "gene", "var_names_make_unique")
+    return _positions_by_name(wanted, genes, "gene")
 
 
 def match_genes(wanted: pd.Index, present: pd.Index, optional: Sequence[str] = ()) -> np.ndarray:
@@ -89,19 +87,16 @@ def match_genes(wanted: pd.Index, present: pd.Index, optional: Sequence[str] = (
             "or call adata.var_names_make_unique() and train again."
         )
     columns = np.full(len(wanted), -1)
-    columns[found] = _positions_by_name(
-        list(wanted[found]), present, "gene", "var_names_make_unique"
-    )
+    columns[found] = _positions_by_name(list(wanted[found]), present, "gene")
     return columns
 
 
-def _positions_by_name(wanted: list[Any], names: pd.Index, what: str, remedy: str) -> np.ndarray:
+def _positions_by_name(wanted: list[Any], names: pd.Index, what: str) -> np.ndarray:
     repeated = names.duplicated(keep=False)
     ambiguous = names[repeated].intersection(wanted)
     if len(ambiguous):
-        raise ValueError(
-            f"Duplicate {what} names cannot be matched: {some(ambiguous)}. Call adata.{remedy}()."
-        )
+        remedy = f"Call adata.{'obs' if what == 'cell' else 'var'}_names_make_unique()."
+        raise ValueError(f"Duplicate {what} names cannot be matched: {some(ambiguous)}. {remedy}")
     found = names[~repeated].get_indexer(wanted)
     if (found < 0).any():
         raise ValueError(not_found(what, wanted[found.argmin()], names))

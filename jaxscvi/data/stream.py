@@ -1,6 +1,7 @@
 """The counts of `Files` as one matrix, checked once and then read as they are needed."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -18,27 +19,15 @@ IN_MEMORY_ENTRIES = 2**25
 class StreamedCounts:
     """A matrix of shape (cells, genes) on disk. ``counts[rows]`` reads those rows.
 
-    Parameters
-    ----------
-    files, layer, check_counts
-        Where the counts are, and whether to refuse values that look normalised.
-    columns
-        The position of each wanted gene in ``files.var``, or -1.
-    shared
-        Whether every process of `jax.distributed` makes this call, and checks only its share.
+    `columns` has the position of each wanted gene in ``files.var``, or -1. If `shared`, every
+    process of `jax.distributed` makes this call, and checks only its share of the cells.
     """
 
     def __init__(
-        self,
-        files: Files,
-        layer: str | None,
-        check_counts: bool,
-        columns: np.ndarray,
-        shared: bool = False,
+        self, files: Files, layer: str | None, check_counts: bool, columns: np.ndarray, shared: bool
     ) -> None:
-        if not (
-            files.obs.index.equals(files.row_names) and files.var.index.equals(files.var_names)
-        ):
+        same_cells = files.obs.index.equals(files.row_names)
+        if not (same_cells and files.var.index.equals(files.var_names)):
             raise ValueError(
                 "The rows of Files.obs or Files.var changed, so they no longer match the counts. "
                 "Add columns with join, and pick with cells= and genes=."
@@ -65,14 +54,9 @@ class StreamedCounts:
         with progress.over_cells("Checking", share.stop - share.start) as bar:
             for i, place, counts in self._spans(positions, share):
                 part, matrix = files.parts[i], self._matrices[i]
-                check_values(
-                    counts,
-                    str(matrix),
-                    pd.Series(positions[place] - self._starts[i], files.obs_names[cells[place]]),
-                    matrix.var.index,
-                    lambda path=part.path: where_counts_are(first_cells(path), layer),  # type: ignore[misc]
-                    check_counts,
-                )
+                rows = pd.Series(positions[place] - self._starts[i], files.obs_names[cells[place]])
+                advice = partial(lambda path: where_counts_are(first_cells(path), layer), part.path)
+                check_values(counts, str(matrix), rows, matrix.var.index, advice, check_counts)
                 found = CellFacts.of(pick_columns(counts, self._columns[i]))
                 for whole, values in zip(facts, found, strict=True):
                     whole[place] = values
@@ -90,9 +74,8 @@ class StreamedCounts:
                 yield i, slice(done, done := done + counts.shape[0]), counts
 
     def __getitem__(self, rows: np.ndarray) -> sparse.csr_array:
-        positions, first, back = np.unique(
-            self._positions[rows], return_index=True, return_inverse=True
-        )
+        wanted = self._positions[rows]
+        positions, first, back = np.unique(wanted, return_index=True, return_inverse=True)
         expected, blocks = self.facts.checksum[rows[first]], []
         for i, place, counts in self._spans(positions, slice(0, len(positions))):
             blocks.append(pick_columns(counts, self._columns[i]))

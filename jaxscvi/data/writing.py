@@ -33,11 +33,7 @@ def check_target(path: Path, n_bytes: int) -> None:
 
 def writable(table: pd.DataFrame) -> pd.DataFrame:
     """`table`, with text categories for dates and for columns of mixed types."""
-    mixed = [
-        name
-        for name, values in table.items()
-        if values.dtype == object or values.dtype.kind in "mM"
-    ]
+    mixed = [name for name, kind in table.dtypes.items() if kind == "O" or kind.kind in "mM"]
     return table.assign(**{name: read_labels(table, name, allow_missing=True) for name in mixed})
 
 

@@ -17,6 +17,10 @@ class Pseudobulks(NamedTuple):
     sample: np.ndarray
     panel: np.ndarray
 
+    def sides(self, comparison: Comparison) -> tuple[np.ndarray, np.ndarray]:
+        """Masks of those on each side."""
+        return comparison.sides(self.group)
+
 
 class Untestable(ValueError):
     """The groups cannot be compared, whatever their counts."""
@@ -33,15 +37,12 @@ def require_shared_batch(
     comparison: Comparison, pseudobulks: Pseudobulks, batch_names: list[str]
 ) -> np.ndarray:
     """The codes of the batches that hold cells of both sides."""
-    first, second = (
-        np.unique(pseudobulks.batch[side]) for side in comparison.sides(pseudobulks.group)
-    )
+    first, second = (np.unique(pseudobulks.batch[side]) for side in pseudobulks.sides(comparison))
     shared = np.intersect1d(first, second)
     if not len(shared):
         places = [some(batch_names[code] for code in codes) for codes in (first, second)]
-        raise confounded(
-            comparison, f"share no batch (the first is in {places[0]}, the second in {places[1]})"
-        )
+        reason = f"share no batch (the first is in {places[0]}, the second in {places[1]})"
+        raise confounded(comparison, reason)
     return shared
 
 
@@ -63,7 +64,7 @@ def by_batch(
     """Give each shared batch one weight on both sides, as Mantel and Haenszel do."""
     shared = require_shared_batch(comparison, pseudobulks, batch_names)
     first, second = (
-        sums.merge(side, pseudobulks.batch, shared) for side in comparison.sides(pseudobulks.group)
+        sums.merge(s, pseudobulks.batch, shared) for s in pseudobulks.sides(comparison)
     )
     weights = first.w * second.w / (first.w + second.w)
     return Side(first, weights / weights.sum()), Side(second, weights / weights.sum())

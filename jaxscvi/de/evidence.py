@@ -23,20 +23,13 @@ def from_samples(first: Side, second: Side, replicates: Replicates) -> Evidence:
     """The evidence when samples are the replicates: never stronger than that of their cells."""
     cells = from_cells(first, second)
     weights, basis = replicates
-    pearson = np.sqrt(weights) * np.vstack(
-        [
-            _divide(side.sums.mean - mean, np.sqrt(mean))
-            for side, mean in ((first, cells.mean_a), (second, cells.mean_b))
-        ]
-    )
+    sides = ((first, cells.mean_a), (second, cells.mean_b))
+    residuals = [_divide(side.sums.mean - mean, np.sqrt(mean)) for side, mean in sides]
+    pearson = np.sqrt(weights) * np.vstack(residuals)
     freedom = basis.shape[0] - basis.shape[1]
     spread = ((pearson - basis @ (basis.T @ pearson)) ** 2).sum(axis=0) / freedom
-    leverage_a, leverage_b = (
-        part.sum()
-        for part in np.split(
-            np.vstack([first.shares, second.shares]) ** 2 / weights, [len(first.shares)]
-        )
-    )
+    leverages = np.vstack([first.shares, second.shares]) ** 2 / weights
+    leverage_a, leverage_b = map(np.sum, np.split(leverages, [len(first.shares)]))
 
     # Each gene's spread is pulled towards that of its cells, plus the typical gene's excess.
     mean = (cells.mean_a + cells.mean_b) / 2
@@ -59,10 +52,8 @@ def _borrowed_samples(ratios: np.ndarray, freedom: int) -> int:
     It is the F distribution whose upper tail is as long as that of own over borrowed spread.
     Few samples show that tail poorly, so they never borrow more than twice their own worth.
     """
-    candidates, tail = (
-        np.arange(3, np.clip(2 * freedom, 3, 30) + 1),
-        np.quantile(ratios, [0.5, 0.98]),
-    )
+    candidates = np.arange(3, np.clip(2 * freedom, 3, 30) + 1)
+    tail = np.quantile(ratios, [0.5, 0.98])
     expected = fdtri(freedom, candidates, 0.98) / fdtri(freedom, candidates, 0.5)
     return int(candidates[np.abs(expected * tail[0] - tail[1]).argmin()])
 
@@ -77,9 +68,8 @@ def centred(evidence: Evidence) -> Evidence:
     if usable.sum() < _LEAST_GENES_TO_CENTRE:
         return evidence
     variance = (noise_a[usable] / mean_a[usable] + noise_b[usable] / mean_b[usable]) + 0.01
-    ratio = np.quantile(
-        mean_a[usable] / mean_b[usable], 0.5, weights=1 / variance, method="inverted_cdf"
-    )
+    ratios = mean_a[usable] / mean_b[usable]
+    ratio = np.quantile(ratios, 0.5, weights=1 / variance, method="inverted_cdf")
     half = np.sqrt(ratio)
     return Evidence(mean_a / half, mean_b * half, noise_a / half, noise_b * half, freedom)
 
@@ -90,15 +80,11 @@ def _mean_and_noise(side: Side) -> tuple[np.ndarray, np.ndarray]:
     mean = np.maximum((shares * sums.mean).sum(axis=0), 0)
     shown = _divide((shares**2 * sums.variance_of_mean).sum(axis=0), mean)
     first, second = sums.model_mean / sums.w, sums.model_square / sums.w
-    overdispersion = (
-        _divide((np.abs(shares) * second).sum(axis=0), (np.abs(shares) * first**2).sum(axis=0)) - 1
-    )
-    poisson, per_overdispersion = (
-        (shares**2 * s / sums.w**2).sum() for s in (sums.ww_per_depth, sums.ww)
-    )
-    return mean, np.maximum(
-        shown, poisson + per_overdispersion * np.maximum(overdispersion, 0) * mean
-    )
+    square, squared_mean = ((np.abs(shares) * x).sum(axis=0) for x in (second, first**2))
+    overdispersion = np.maximum(_divide(square, squared_mean) - 1, 0)
+    poisson = (shares**2 * sums.ww_per_depth / sums.w**2).sum()
+    per_overdispersion = (shares**2 * sums.ww / sums.w**2).sum()
+    return mean, np.maximum(shown, poisson + per_overdispersion * overdispersion * mean)
 
 
 def _divide(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:

@@ -29,13 +29,8 @@ def for_scanpy(frame: pd.DataFrame, groupby: str | None, layer: str | None) -> d
         for name, values in columns.items():
             fields.setdefault(name, []).append(values[order])
     reference = frame.group2.iloc[0]
-    params = {
-        "groupby": groupby,
-        "reference": "rest" if reference == "Rest" else reference,
-        "method": "jaxscvi",
-        "use_raw": False,
-        "layer": layer,
-    }
+    params = {"groupby": groupby, "layer": layer, "method": "jaxscvi", "use_raw": False}
+    params["reference"] = "rest" if reference == "Rest" else reference
     names = list(frame.group1.unique())
     return {"params": params} | {
         name: np.rec.fromarrays(arrays, dtype=[(group, arrays[0].dtype) for group in names])

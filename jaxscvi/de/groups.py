@@ -26,47 +26,38 @@ class Comparison(NamedTuple):
         return f"{self.name1} vs {self.name2}"
 
 
+# Each cell's group code, which is -1 for cells that take no part, and the comparisons.
+Grouping = tuple[np.ndarray, list[Comparison]]
+
+
 def resolve(
-    obs: pd.DataFrame,
-    has_counts: np.ndarray,
-    groupby: str | None,
-    group1: Any,
-    group2: Any,
-    idx1: Any,
-    idx2: Any,
-) -> tuple[np.ndarray, list[Comparison]]:
-    """Each cell's group code, which is -1 for cells that take no part, and the comparisons."""
+    obs: pd.DataFrame, has_counts: np.ndarray, groupby: str | None, groups: tuple, indices: tuple
+) -> Grouping:
+    """From the user's two `groups` of the column `groupby`, or else from the two `indices`."""
+    (group1, group2), (idx1, idx2) = groups, indices
     by_label, by_index = groupby is not None, idx1 is not None
-    if (
-        by_label == by_index
-        or (by_label and idx2 is not None)
-        or (by_index and not (group1 is group2 is None))
-    ):
+    stray = idx2 is not None if by_label else not (group1 is group2 is None)
+    if by_label == by_index or stray:
         raise ValueError(
             "Name the cells either with groupby (and group1, group2), or with idx1 (and idx2)."
         )
     if groupby is not None:
-        groups, comparisons = _by_label(obs, has_counts, groupby, group1, group2)
+        codes, comparisons = _by_label(obs, has_counts, groupby, group1, group2)
     else:
-        groups, comparisons = _by_index(obs, idx1, idx2)
-    used = {
-        group for comparison in comparisons for group in comparison.groups1 + comparison.groups2
-    }
-    groups = np.where(has_counts & np.isin(groups, list(used)), groups, -1)
+        codes, comparisons = _by_index(obs, idx1, idx2)
+    used = [group for one in comparisons for group in one.groups1 + one.groups2]
+    codes = np.where(has_counts & np.isin(codes, used), codes, -1)
     for comparison in comparisons:
-        first, second = comparison.sides(groups)
-        _require_two_groups(first, second, f"The groups of {comparison}")
-    return groups, comparisons
+        _require_two_groups(*comparison.sides(codes), f"The groups of {comparison}")
+    return codes, comparisons
 
 
 def _by_label(
     obs: pd.DataFrame, has_counts: np.ndarray, groupby: str, group1: Any, group2: Any
-) -> tuple[np.ndarray, list[Comparison]]:
+) -> Grouping:
     labels = read_labels(obs, groupby, allow_missing=True)
     if labels.isna().any():
-        logger.warning(
-            "%d cell(s) have no %r and are left out of every group.", labels.isna().sum(), groupby
-        )
+        logger.warning("%d cell(s) have no %r and are in no group.", labels.isna().sum(), groupby)
     names, place = list(labels.categories), slot("obs", groupby)
     if not names:
         raise ValueError(f"The groups are empty: {place} is missing in all {len(obs):,} cells.")
@@ -84,24 +75,16 @@ def _by_label(
     second = None if group2 is None else codes(group2)
     if group1 is None:
         present = {
-            names[code]
-            for code in np.unique(labels.codes[has_counts])
-            if code >= 0 and code not in (second or [])
+            names[code] for code in np.setdiff1d(labels.codes[has_counts], [-1, *(second or [])])
         }
         group1 = [name for name in declared + names if name in present]
     name2 = "Rest" if second is None else ", ".join(names[code] for code in second)
-    return np.asarray(labels.codes), [
-        Comparison(
-            names[first],
-            name2,
-            [first],
-            second or [code for code in range(len(names)) if code != first],
-        )
-        for first in codes(group1)
-    ]
+    rest = {first: [c for c in range(len(names)) if c != first] for first in codes(group1)}
+    comparisons = [Comparison(names[c], name2, [c], second or rest[c]) for c in rest]
+    return np.asarray(labels.codes), comparisons
 
 
-def _by_index(obs: pd.DataFrame, idx1: Any, idx2: Any) -> tuple[np.ndarray, list[Comparison]]:
+def _by_index(obs: pd.DataFrame, idx1: Any, idx2: Any) -> Grouping:
     first = _mask(obs, idx1, "idx1")
     second = ~first if idx2 is None else _mask(obs, idx2, "idx2")
     _require_two_groups(first, second, "The groups idx1 and idx2")

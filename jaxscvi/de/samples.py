@@ -38,13 +38,8 @@ def _without_batch_effects(sums: Sums, row: np.ndarray, batch: np.ndarray) -> Su
     for _ in range(30 if len(row) > row.max() + 1 else 0):
         expected = sums.w * (in_row @ sums.wy / (in_row @ (sums.w * factors)))[row]
         factors = ((in_batch @ sums.wy + one_count) / (in_batch @ expected + one_count))[batch]
-    return sums._replace(
-        wy=sums.wy / factors,
-        wwy=sums.wwy / factors,
-        wwyy=sums.wwyy / factors**2,
-        model_mean=sums.model_mean / factors,
-        model_square=sums.model_square / factors**2,
-    )
+    powers = {"wy": 1, "wwy": 1, "wwyy": 2, "model_mean": 1, "model_square": 2}
+    return sums._replace(**{name: getattr(sums, name) / factors**n for name, n in powers.items()})
 
 
 def _rows(
@@ -54,13 +49,10 @@ def _rows(
 
     A block is a set of linked batches. Rows can be compared within one, and not between two.
     """
-    first, second = comparison.sides(pseudobulks.group)
+    first, second = pseudobulks.sides(comparison)
     chosen = first | second
-    keys, merged = np.unique(
-        np.stack([second, pseudobulks.sample, pseudobulks.batch])[:, chosen],
-        axis=1,
-        return_inverse=True,
-    )
+    codes = np.stack([second, pseudobulks.sample, pseudobulks.batch])
+    keys, merged = np.unique(codes[:, chosen], axis=1, return_inverse=True)
     sums = sums.take(chosen).sum_by(merged.ravel(), keys.shape[1])
     (side, sample), row = np.unique(keys[:2], axis=1, return_inverse=True)
     row, batch = row.ravel(), np.unique(keys[2], return_inverse=True)[1]
@@ -108,8 +100,5 @@ def by_sample(
             "the replicates, and the result holds for these samples only."
         )
     contrast = np.sqrt(weights) * apart / length**2
-    return (
-        Side(first, contrast[is_first]),
-        Side(second, -contrast[~is_first]),
-        Replicates(weights, np.hstack([basis, apart / length])),
-    )
+    replicates = Replicates(weights, np.hstack([basis, apart / length]))
+    return Side(first, contrast[is_first]), Side(second, -contrast[~is_first]), replicates

@@ -59,9 +59,7 @@ class Sums(NamedTuple):
 def sum_pseudobulks(evaluator: Evaluator, pseudobulks: np.ndarray) -> Sums:
     """Decode each cell once, and sum its counts and its moments into its pseudobulk."""
     n_pseudobulks, n_genes = pseudobulks.max() + 1, evaluator.vae.config.n_genes
-    device.require_memory(
-        (int(n_pseudobulks), n_genes), 5 * 8 * 2, "Compare fewer groups in one call."
-    )
+    device.require_memory((int(n_pseudobulks), n_genes), 5 * 8 * 2, "Compare fewer groups at once.")
     depth = evaluator.data.shared_totals[evaluator.rows].astype(float)
     if evaluator.vae.config.library == "size_factor":
         size_factors = evaluator.covariates.size_factor

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -16,7 +17,7 @@ from jaxscvi.data.columns import read_labels
 from jaxscvi.data.schema import Schema
 from jaxscvi.de import design, evidence
 from jaxscvi.de.design import Pseudobulks
-from jaxscvi.de.groups import Comparison
+from jaxscvi.de.groups import Comparison, Grouping
 from jaxscvi.de.samples import by_sample
 from jaxscvi.de.sums import Sums, sum_pseudobulks
 from jaxscvi.evaluate.evaluator import Evaluator
@@ -39,6 +40,7 @@ class Test:
     batch_correction: bool
     sample_key: str | None
     n_pairs: int
+    key: Any
 
     def __post_init__(self) -> None:
         require_choice("mode", self.mode, ("change", "vanilla"))
@@ -47,59 +49,49 @@ class Test:
         require_choice("batch_correction", self.batch_correction, (True, False))
         require_whole("n_samples_overall", self.n_pairs)
         if self.mode == "vanilla" and self.sample_key is not None:
-            raise ValueError(
-                'The paper\'s test has no notion of a sample: use sample_key with mode="change".'
-            )
+            raise ValueError('The paper\'s test knows no samples: sample_key needs mode="change".')
+
+
+class _Study(NamedTuple):
+    """What all the comparisons of a call share. `cells` has a row for each of the evaluator's."""
+
+    evaluator: Evaluator
+    cells: Pseudobulks
+    comparisons: list[Comparison]
+    test: Test
+    batch_names: list[str]
 
 
 def table(
-    evaluator: Evaluator,
-    schema: Schema,
-    obs: pd.DataFrame,
-    groups: np.ndarray,
-    comparisons: list[Comparison],
-    test: Test,
-    key: Any,
+    evaluator: Evaluator, schema: Schema, obs: pd.DataFrame, grouping: Grouping, test: Test
 ) -> pd.DataFrame:
-    """A row per gene and comparison. `groups` has a code for each cell, or -1 to leave it out."""
+    """A row per gene and comparison."""
+    groups, comparisons = grouping
     rows = np.flatnonzero(groups >= 0)
     evaluator, samples = evaluator.on(rows), np.zeros_like(rows)
     if test.sample_key is not None:
         samples = read_labels(obs.iloc[rows], test.sample_key).codes
     batches, batch_names = _strata(evaluator, schema, test)
     cells = Pseudobulks(groups[rows], batches, samples, evaluator.data.panels.codes[rows])
-    if test.mode == "change":
-        results = _change(evaluator, cells, comparisons, test, batch_names)
-    else:
-        results = _vanilla(evaluator, cells, comparisons, test, batch_names, key)
-    frames = []
-    for comparison, columns, raw in zip(
-        comparisons, results, _raw_columns(evaluator, cells, comparisons), strict=True
-    ):
+    study = _Study(evaluator, cells, comparisons, test, batch_names)
+    results, frames = (_change if test.mode == "change" else _vanilla)(study), []
+    for comparison, columns, raw in zip(comparisons, results, _raw_columns(study), strict=True):
         frame = pd.DataFrame(columns | raw, index=schema.genes)
         if (untested := frame.bayes_factor.isna()).any():
             message = "In %s, %d gene(s) are not tested, as too few of the cells measured them: %s."
             logger.warning(message, comparison, untested.sum(), some(frame.index[untested]))
         if test.mode == "change":
-            frame = frame.iloc[np.lexsort((-np.abs(frame.lfc_mean), frame.proba_not_de))]
-            frame = frame.assign(
-                **{
-                    f"is_de_fdr_{test.fdr_target}": calls(
-                        frame.proba_not_de.to_numpy(), test.fdr_target
-                    )
-                }
-            )
+            frame = frame.iloc[np.lexsort((-np.abs(frame.lfc_mean), frame.proba_not_de))].copy()
+            is_de = calls(frame.proba_not_de.to_numpy(), test.fdr_target)
+            frame[f"is_de_fdr_{test.fdr_target}"] = is_de
         else:
             limit = np.where(frame.raw_mean1 + frame.raw_mean2 > 0, np.inf, _UNSEEN_GENE_LIMIT)
             frame["bayes_factor"] = frame.bayes_factor.clip(-limit, limit)
             frame.insert(0, "proba_m1", expit(frame.bayes_factor))
             frame.insert(1, "proba_m2", expit(-frame.bayes_factor))
             frame = frame.sort_values("bayes_factor", ascending=False, kind="stable")
-        frames.append(
-            frame.assign(
-                comparison=str(comparison), group1=comparison.name1, group2=comparison.name2
-            )
-        )
+        group1, group2 = comparison.name1, comparison.name2
+        frames.append(frame.assign(comparison=str(comparison), group1=group1, group2=group2))
     return pd.concat(frames)
 
 
@@ -115,10 +107,7 @@ def _strata(evaluator: Evaluator, schema: Schema, test: Test) -> tuple[np.ndarra
         return covariates.batch, schema.batches
     columns = np.column_stack([covariates.batch, covariates.categorical])
     distinct, codes = np.unique(columns, axis=0, return_inverse=True)
-    levels = [
-        schema.batches,
-        *map(schema.levels.__getitem__, schema.fields.categorical_covariate_keys),
-    ]
+    levels = [schema.batches, *schema.categories]
     names = [[labels[code] for labels, code in zip(levels, row, strict=True)] for row in distinct]
     return codes.ravel(), ["/".join(name[schema.fields.batch_key is None :]) for name in names]
 
@@ -133,22 +122,13 @@ def calls(proba_not_de: np.ndarray, fdr_target: float) -> np.ndarray:
     return (expected_fdr(proba_not_de) <= fdr_target) & (proba_not_de < 0.5)
 
 
-def _change(
-    evaluator: Evaluator,
-    cells: Pseudobulks,
-    comparisons: list[Comparison],
-    test: Test,
-    batch_names: list[str],
-) -> Iterator[Columns]:
-    distinct, pseudobulk_of_cell = np.unique(np.stack(cells), axis=1, return_inverse=True)
+def _change(study: _Study) -> Iterator[Columns]:
+    distinct, pseudobulk_of_cell = np.unique(np.stack(study.cells), axis=1, return_inverse=True)
     fold_changes = tuned(core.fold_changes, device.current().platform)
-    pseudobulks, sums = (
-        Pseudobulks(*distinct),
-        sum_pseudobulks(evaluator, pseudobulk_of_cell.ravel()),
-    )
-    for comparison in comparisons:
-        found, tested = _evidence(evaluator, comparison, pseudobulks, sums, test, batch_names)
-        changes = fold_changes(jax.tree.map(np.float32, found), float(test.delta))
+    sums = sum_pseudobulks(study.evaluator, pseudobulk_of_cell.ravel())
+    for comparison in study.comparisons:
+        found, tested = _evidence(study, comparison, Pseudobulks(*distinct), sums)
+        changes = fold_changes(jax.tree.map(np.float32, found), float(study.test.delta))
         columns = {name: np.asarray(values, float) for name, values in changes._asdict().items()}
         proba_de, proba_not_de = columns.pop("proba_de"), columns.pop("proba_not_de")
         # Of two probabilities that sum to 1, the smaller has the more digits.
@@ -165,14 +145,10 @@ def _change(
 
 
 def _evidence(
-    evaluator: Evaluator,
-    comparison: Comparison,
-    pseudobulks: Pseudobulks,
-    sums: Sums,
-    test: Test,
-    batch_names: list[str],
+    study: _Study, comparison: Comparison, pseudobulks: Pseudobulks, sums: Sums
 ) -> tuple[core.Evidence, np.ndarray]:
     """Each gene's evidence from the cells that measured it, and the mask of genes that have any."""
+    evaluator, _, _, test, batch_names = study
 
     def compare(pseudobulks: Pseudobulks, sums: Sums, report: bool) -> core.Evidence:
         if test.sample_key is None:
@@ -184,7 +160,7 @@ def _evidence(
             found = evidence.from_samples(*by_sample(comparison, pseudobulks, sums))
         return found if evaluator.vae.config.library == "size_factor" else evidence.centred(found)
 
-    in_use = np.unique(pseudobulks.panel[np.logical_or(*comparison.sides(pseudobulks.group))])
+    in_use = np.unique(pseudobulks.panel[np.logical_or(*pseudobulks.sides(comparison))])
     measured = evaluator.data.panels.measured[in_use]
     if measured.all():
         return compare(pseudobulks, sums, report=True), measured[0]
@@ -212,57 +188,34 @@ def _evidence(
 
 
 def _report_unused_cells(
-    comparison: Comparison,
-    pseudobulks: Pseudobulks,
-    sums: Sums,
-    sides: tuple[design.Side, ...],
+    comparison: Comparison, pseudobulks: Pseudobulks, sums: Sums, sides: tuple[design.Side, ...]
 ) -> None:
-    for name, own, side in zip(
-        comparison[:2], comparison.sides(pseudobulks.group), sides, strict=True
-    ):
+    for name, own, side in zip(comparison[:2], pseudobulks.sides(comparison), sides, strict=True):
         if name != "Rest" and side.sums.n.sum() < sums.n[own].sum() / 2:
             message = "In %s, only %d of the %d cells of %s are in shared batches and are used."
             logger.warning(message, comparison, side.sums.n.sum(), sums.n[own].sum(), name)
 
 
-def _vanilla(
-    evaluator: Evaluator,
-    cells: Pseudobulks,
-    comparisons: list[Comparison],
-    test: Test,
-    batch_names: list[str],
-    key: Any,
-) -> Iterator[Columns]:
+def _vanilla(study: _Study) -> Iterator[Columns]:
+    evaluator, cells, comparisons, test, batch_names = study
     for comparison in comparisons:
         design.require_shared_batch(comparison, cells, batch_names)
     encoded = (evaluator.collect(core.encode), evaluator.covariates)
-    rng = np.random.default_rng(key)
-    for comparison in comparisons:
+    rng, measured = np.random.default_rng(test.key), evaluator.data.panels.measured
+    bayes_factors = partial(core.bayes_factors, evaluator.vae, evaluator.variables, test.key)
+    for sides in map(cells.sides, comparisons):
         # A pool of fixed size, with the cells evenly repeated, gives all comparisons one program.
-        pools = [
-            np.resize(rng.permutation(np.flatnonzero(side)), test.n_pairs)
-            for side in comparison.sides(cells.group)
-        ]
+        pools = [np.resize(rng.permutation(np.flatnonzero(side)), test.n_pairs) for side in sides]
         a, b = (jax.tree.map(lambda x, rows=rows: x[rows], encoded) for rows in pools)
-        found = core.bayes_factors(
-            evaluator.vae, evaluator.variables, key, a, b, test.n_pairs, test.batch_correction
-        )
-        first, second = (
-            evaluator.data.panels.measured[np.unique(cells.panel[side])].any(axis=0)
-            for side in comparison.sides(cells.group)
-        )
+        found = bayes_factors(a, b, test.n_pairs, test.batch_correction)
+        first, second = (measured[np.unique(cells.panel[side])].any(axis=0) for side in sides)
         _, log_odds, mean_a, mean_b = np.where(first & second, np.asarray(found, float), np.nan)
-        yield {
-            "bayes_factor": log_odds,
-            "scale1": mean_a,
-            "scale2": mean_b,
-        }
+        yield {"bayes_factor": log_odds, "scale1": mean_a, "scale2": mean_b}
 
 
-def _raw_columns(
-    evaluator: Evaluator, cells: Pseudobulks, comparisons: list[Comparison]
-) -> Iterator[Columns]:
+def _raw_columns(study: _Study) -> Iterator[Columns]:
     """Means over the cells that measured each gene."""
+    evaluator, cells, comparisons, *_ = study
     (group, panel), pseudobulk = np.unique([cells.group, cells.panel], axis=1, return_inverse=True)
     pseudobulk, measured = pseudobulk.ravel(), evaluator.data.panels.measured[panel]
     names = ("raw_mean", "non_zeros_proportion", "raw_normalized_mean")
@@ -275,11 +228,9 @@ def _raw_columns(
         sums["raw_normalized_mean"] += indicator(pseudobulk[place], len(group), per_10k) @ counts
     sizes = np.bincount(pseudobulk)[:, None] * measured
     for comparison in comparisons:
-        sides = [(side, side @ sizes) for side in comparison.sides(group)]
+        sides = [(s, np.where(s @ sizes, s @ sizes, np.nan)) for s in comparison.sides(group)]
         yield {
-            f"{name}{number}": side
-            @ (by_pseudobulk * measured)
-            / np.where(n_cells, n_cells, np.nan)
+            f"{name}{number}": side @ (by_pseudobulk * measured) / n_cells
             for name, by_pseudobulk in sums.items()
             for number, (side, n_cells) in enumerate(sides, start=1)
         }

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxscvi.compiler.logarithms import log, log1p
+from jaxscvi.compiler.cpu_forms import log, log1p
 
 # B(2k) / 2k for the Bernoulli numbers B(2), B(4), ...
 _SERIES = (1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132, -691 / 32760)

@@ -12,9 +12,7 @@ from jaxscvi import core
 from jaxscvi.data.dataset import Dataset
 from jaxscvi.support import device, progress
 
-_ADVICE = (
-    "Get it in chunks, with indices= or gene_list=, or on disk, with write_normalized_expression."
-)
+_ADVICE = "Get it in chunks, with indices= or gene_list=, or use write_normalized_expression."
 
 
 class Evaluator(NamedTuple):
@@ -27,7 +25,7 @@ class Evaluator(NamedTuple):
 
     @property
     def covariates(self) -> core.Cells:
-        """Those of the `rows`."""
+        """The covariates of the `rows`."""
         return self.data.covariates.take(self.rows)
 
     @property
@@ -37,7 +35,7 @@ class Evaluator(NamedTuple):
 
     @property
     def names(self) -> Any:
-        """Those of the `rows`."""
+        """The cell name of each of the `rows`."""
         return self.data.names[self.rows]
 
     def on(self, rows: np.ndarray) -> "Evaluator":
@@ -55,9 +53,7 @@ class Evaluator(NamedTuple):
         task = function.__name__.strip("_").replace("_", " ").capitalize()
         return progress.shown(task, len(self.rows), self._chunks(function, key, options))
 
-    def _chunks(
-        self, function: Callable[..., Any], key: Any, options: dict[str, Any]
-    ) -> Iterator[tuple[slice, Any]]:
+    def _chunks(self, function: Any, key: Any, options: dict) -> Iterator[tuple[slice, Any]]:
         entries, most = (2**20, 256) if device.current().platform == "cpu" else (2**25, 8192)
         per_cell = self.vae.config.n_genes * min(options.get("n_samples") or 1, 8)
         size = int(np.clip(entries // per_cell, 8, most))
@@ -97,13 +93,7 @@ class Evaluator(NamedTuple):
 
 @partial(jax.jit, static_argnames=("function", "options", "vae"))
 def _apply(
-    function: Callable[..., Any],
-    options: tuple[tuple[str, Any], ...],
-    vae: core.VAE,
-    variables: core.Variables,
-    key: Any,
-    rows: jax.Array,
-    cells: core.Cells,
+    function: Any, options: tuple, vae: core.VAE, variables: Any, key: Any, rows: Any, cells: Any
 ) -> Any:
     if key is None:
         return function(vae, variables, cells, **dict(options))

@@ -36,23 +36,26 @@ def draw(
     size_factor = statistics["typical_depth"] / statistics["depth_unit"]
     first_levels = dict.fromkeys(fields.extra_categorical_keys, np.int32(0))
     extra = statistics.get("extra_means", {}) | first_levels
-    blank = (np.zeros(len(schema.categories), np.int32), np.zeros(len(schema.moments), np.float32))
-    typical = jax.tree.map(
-        lambda x: x[None], core.Cells(None, None, *blank, size_factor, extra=extra)
-    )
-    cells = typical.take(np.zeros(n_cells, int))._replace(batch=codes)
+    categorical = np.zeros(len(vae.config.n_categories), np.int32)
+    continuous = np.zeros(vae.config.n_continuous, np.float32)
+    one_cell = core.Cells(None, None, categorical, continuous, size_factor, extra=extra)
+    cells = jax.tree.map(lambda x: x[None].repeat(n_cells, 0), one_cell)._replace(batch=codes)
 
     names = pd.RangeIndex(n_cells).astype(str)
     data = Dataset.of(csr_array(shape, dtype=np.float32), cells, names, Panels.complete(*shape))
     key = rng.integers(2**32, size=2, dtype=np.uint32)
-    counts, z = Evaluator(vae, variables, data, np.arange(n_cells)).collect(
-        core.prior_predictive, key
-    )
+    evaluator = Evaluator(vae, variables, data, np.arange(n_cells))
+    counts, z = evaluator.collect(core.prior_predictive, key)
 
     obs = pd.DataFrame({key: mean for key, (mean, _) in schema.moments.items()}, names)
     for name, levels in (schema.levels | {k: schema.extra[k] for k in first_levels}).items():
         obs[name] = pd.Categorical.from_codes(codes * (name == fields.batch_key), levels)
     if fields.size_factor_key is not None:
         obs[fields.size_factor_key] = size_factor
+    obsm = {"z": z}
+    for name in fields.extra_numeric_keys:  # No other assay is drawn, so it is not measured.
+        values = cells.extra[name] * (np.nan if name in fields.assay_keys else 1)
+        table = pd.DataFrame(values, names, schema.extra[name])
+        (obs if values.ndim == 1 else obsm)[name] = table
     layers = {} if fields.layer is None else {fields.layer: counts}
-    return AnnData(counts, obs, pd.DataFrame(index=schema.genes), obsm={"z": z}, layers=layers)
+    return AnnData(counts, obs, pd.DataFrame(index=schema.genes), obsm=obsm, layers=layers)

@@ -13,28 +13,17 @@ from jaxscvi.saving.saved_model import Contents
 
 @dataclass
 class Attached:
-    """The user's `source`, and the copy of it in `data` that later edits cannot reach.
-
-    Attributes
-    ----------
-    batches_checked
-        Whether the cells are known to be from the batches that they name.
-    labels
-        scANVI's codes of the cells, once they are read.
-    """
+    """The user's `source`, and the copy of it in `data` that later edits cannot reach."""
 
     source: Source
     data: Dataset
-    batches_checked: bool
-    labels: np.ndarray | None = None
+    batches_checked: bool  # Whether the cells are known to be from the batches that they name.
+    labels: np.ndarray | None = None  # scANVI's codes of the cells, once they are read.
 
     def original(self) -> Dataset:
         """`data`, unless `source` has other cells by now."""
         if not self.source.obs_names.equals(self.data.names):
-            raise ValueError(
-                "The cells of adata changed after the model was made. "
-                "Pass adata to use those it has now."
-            )
+            raise ValueError("The cells of adata changed. Pass adata to use those it has now.")
         return self.data
 
     def current(self, contents: Contents) -> Dataset:

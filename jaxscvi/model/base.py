@@ -16,7 +16,6 @@ from anndata import AnnData
 
 from jaxscvi import core
 from jaxscvi.core.recipe import is_long_run
-from jaxscvi.core.vae import PARTS
 from jaxscvi.data import writing
 from jaxscvi.data.dataset import Dataset
 from jaxscvi.data.fields import Fields
@@ -38,6 +37,7 @@ from jaxscvi.support.messages import (
     require_between,
     require_choice,
     require_whole,
+    those_named_by,
 )
 from jaxscvi.train import loop
 from jaxscvi.train.plan import Plan
@@ -64,8 +64,8 @@ class BaseModel:
         _, self.schema, self.vae, self._variables, self._history, self.seed = contents
         self._attached = attached
         is_new_query = self.vae.config.query_adds_levels and not self._history
-        self._stage = Stage.NEW_QUERY if is_new_query else Stage.TRAINED
-        self._stage = Stage.NEW if self._variables is None else self._stage
+        stage = Stage.NEW_QUERY if is_new_query else Stage.TRAINED
+        self._stage = Stage.NEW if self._variables is None else stage
         # The checkpoint folder of a run that was cut short, and the model before that run.
         self._interrupted: tuple[Path | None, Contents] | None = None
 
@@ -76,9 +76,8 @@ class BaseModel:
         """A model of this class. Give `encoded` if `adata` is checked already."""
         if contents.kind != cls.kind:
             hint = ", and SCANVI.from_scvi_model to add labels" if cls.kind == "SCANVI" else ""
-            raise ValueError(
-                f"{cls.__name__} cannot take this {contents.kind} model. Use {contents.kind}{hint}."
-            )
+            found = contents.kind
+            raise ValueError(f"{cls.__name__} cannot open this {found} model. Use {found}{hint}.")
         model = cls.__new__(cls)
         BaseModel.__init__(model, contents, None)
         if encoded is None:
@@ -141,13 +140,11 @@ class BaseModel:
 
     def _require_weights(self) -> None:
         if self._stage is Stage.NEW:
-            raise RuntimeError(
-                f"This {type(self).__name__} is not trained yet. Call train() first."
-            )
+            raise RuntimeError(f"This {type(self).__name__} is not trained. Call train() first.")
 
     @property
     def history(self) -> dict[str, pd.DataFrame]:
-        """A one-column DataFrame for each figure, with a row per epoch.
+        """A one-column DataFrame for each metric, with a row per epoch.
 
         As in scvi-tools they are losses: "elbo_train" and "elbo_validation" are negative ELBOs.
         """
@@ -209,13 +206,11 @@ class BaseModel:
         checkpoint_dir, checkpoint_seconds
             Keep a checkpoint in this folder, that often. The same call resumes from it.
         """
-        plan = Plan(**{name: value for name, value in locals().items() if name != "self"})
+        plan = Plan(**those_named_by(Plan, **locals()))
         data, before = self._training_data(), self.contents
         if not len(rows := mapping.trainable_rows(self.vae.config, data)):
             if self.vae.config.query_adds_levels:
-                raise ValueError(
-                    "Only the model's query can train, and these data hold none of it."
-                )
+                raise ValueError("Only the model's query trains, and these data hold none of it.")
             logger.warning("The reference has all of the query's batches, so nothing is trained.")
             return
         if plan.folder and self._interrupted and self._interrupted[0] == plan.folder:
@@ -224,31 +219,27 @@ class BaseModel:
         run = loop.run(self.vae, before.variables, data, rows, plan, self.seed, len(before.history))
         try:
             with jax.set_mesh(None):  # `devices` says where to train, whatever mesh is in use.
-                for self._variables, history in run:
-                    self._history, self._own().batches_checked = before.history + history, True
+                for variables, history in run:
+                    self._variables, self._history = variables, before.history + history
+                    self._require_data().batches_checked = True
                     if self._history or self._stage is Stage.NEW:
                         self._stage = Stage.TRAINED
         except KeyboardInterrupt:
             kept = "The model so far is kept" if self.is_trained else "The model is still untrained"
-            logger.warning(
-                "Training was interrupted after %d epoch(s). %s.", len(self._history), kept
-            )
+            logger.warning(f"Training was interrupted after {len(self._history)} epoch(s). {kept}.")
             return
         self._interrupted = None
         if not self.vae.config.earlier_levels and is_long_run(len(self._history), len(rows)):
             self.schema = replace(self.schema, long_trained=True)
 
-    def _own(self) -> Attached:
+    def _require_data(self) -> Attached:
         if self._attached is None:
-            raise ValueError(
-                f"This {type(self).__name__} has no data. Pass adata, here or to load()."
-            )
+            name = type(self).__name__
+            raise ValueError(f"This {name} has no data. Pass adata to load(), or to each output.")
         return self._attached
 
     def _training_data(self) -> Dataset:
-        if self._attached is None:
-            raise ValueError("The model has no data to train on. Open it with load(folder, adata).")
-        return self._attached.data
+        return self._require_data().data
 
     def save(self, dir_path: str | PathLike[str], overwrite: bool = False) -> None:
         """Write the model, without its data, into a folder. Other files there are never touched."""
@@ -279,7 +270,7 @@ class BaseModel:
         encoder, decoder, prior, likelihood, posterior, modalities
             The parts that the model was made with, if any: they are code, so they are not saved.
         """
-        parts = {name: value for name, value in locals().items() if name in PARTS}
+        parts = those_named_by(core.VAE, **locals())
         return cls.from_contents(saved_model.load(Path(dir_path).expanduser(), parts), adata)
 
     @classmethod
@@ -313,35 +304,32 @@ class BaseModel:
         contents = contents if seed is None else contents._replace(seed=seed)
         return cls.from_contents(contents, source, encoded)
 
-    def _on_any_cells(self, adata: Data | None, indices: Any = None) -> Evaluator:
+    def _select(self, adata: Data | None, indices: Any = None) -> Evaluator:
         """The model, trained or not, on the cells of a call."""
         if adata is None:
-            data = self._own().original()
+            data = self._require_data().original()
         elif adata is self.adata:
-            data = self._own().current(self.contents)
+            data = self._require_data().current(self.contents)
         else:
             data = encode(self.contents, as_source(adata))
         if not len(rows := cell_positions(indices, data.names)):
             raise ValueError("indices is empty: it picks no cell.")
         return Evaluator(self.vae, self._variables or {}, data, rows)
 
-    def _on_any_batch(self, adata: Data | None, indices: Any = None) -> Evaluator:
-        """For a measure of fit, which is right even for cells that are not from their batch."""
+    def _for_scores(self, adata: Data | None, indices: Any = None) -> Evaluator:
+        """As `_select`, for a trained model. Cells of a strange batch simply get a poor score."""
         self._require_weights()
-        evaluator = self._on_any_cells(adata, indices)
-        if (
-            self._stage is Stage.NEW_QUERY
-            and np.isin(evaluator.rows, self._unadapted(evaluator)).any()
-        ):
+        evaluator = self._select(adata, indices)
+        if not self.is_trained and np.isin(evaluator.rows, self._untrained_rows(evaluator)).any():
             raise RuntimeError(
                 "The query's weights are not trained yet, so its batch effect would pass for "
                 "biology. Call train() first; or, to go without, set model.is_trained = True."
             )
         return evaluator
 
-    def _on(self, adata: Data | None, indices: Any = None) -> Evaluator:
-        """For any other output: the cells' counts must not show them to be from another batch."""
-        evaluator, own = self._on_any_batch(adata, indices), self._attached
+    def _for_outputs(self, adata: Data | None, indices: Any = None) -> Evaluator:
+        """As `_for_scores`, but refuse cells whose counts show them to be of a strange batch."""
+        evaluator, own = self._for_scores(adata, indices), self._attached
         data, rows = evaluator.data, evaluator.rows
         if own and own.batches_checked and data is own.data:
             return evaluator
@@ -349,13 +337,13 @@ class BaseModel:
             rows = rows[~np.isin(data.facts.checksum[rows], own.data.facts.checksum)]
         elif own and data is own.data:
             rows = np.arange(len(data))
-        rows = np.setdiff1d(rows, self._unadapted(evaluator))
+        rows = np.setdiff1d(rows, self._untrained_rows(evaluator))
         departure.require_named_batches(evaluator.on(rows), self.schema)
         if own and data is own.data:
             own.batches_checked = True
         return evaluator
 
-    def _unadapted(self, evaluator: Evaluator) -> np.ndarray:
+    def _untrained_rows(self, evaluator: Evaluator) -> np.ndarray:
         """The rows of a query that has not trained."""
         rows = mapping.trainable_rows(self.vae.config, evaluator.data)
         return rows if self.vae.config.earlier_levels and not self._history else rows[:0]
@@ -372,7 +360,7 @@ class BaseModel:
 
     def get_cells(self, adata: Data | None = None, indices: Any = None) -> core.Cells:
         """The encoded arrays that the core takes, with dense counts of shape (cells, genes)."""
-        return self._on_any_cells(adata, indices).cells()
+        return self._select(adata, indices).cells()
 
     def get_latent_representation(
         self,
@@ -395,15 +383,14 @@ class BaseModel:
         -------
         An array, or two, of shape (cells, n_latent).
         """
-        evaluator = self._on(adata, indices)
+        evaluator = self._for_outputs(adata, indices)
         if not (give_mean or return_dist):
             return evaluator.collect(core.sample_posterior, self._key)[0]
-        mean, variance, _ = evaluator.collect(_embedding)
-        return (mean, variance) if return_dist else mean
+        return evaluator.collect(_embedding, with_variance=return_dist)
 
     def get_latent_library_size(self, adata: Data | None = None, indices: Any = None) -> np.ndarray:
         """Each cell's library `l` in counts, as its posterior median: shape (cells, 1)."""
-        return np.exp(self._on(adata, indices).collect(_embedding)[2])[:, None]
+        return np.exp(self._for_outputs(adata, indices).collect(core.encode).library_loc)[:, None]
 
     def get_normalized_expression(
         self,
@@ -438,7 +425,7 @@ class BaseModel:
         -------
         Shape (cells, genes).
         """
-        evaluator, genes = self._on(adata, indices), self._genes(gene_list)
+        evaluator, genes = self._for_outputs(adata, indices), self._genes(gene_list)
         options, factor = self._expression_options(transform_batch, library_size, n_samples)
         options["return_mean"] = return_mean or n_samples == 1
         values = evaluator.collect(core.expression, self._key, np.s_[..., genes], **options)
@@ -473,7 +460,7 @@ class BaseModel:
         path, source = Path(path).expanduser(), None if adata is None else as_source(adata)
         if path.resolve() in paths_of(source) | paths_of(self.adata):
             raise ValueError(f"{path} holds the counts themselves. Choose another path.")
-        evaluator, genes = self._on(source, indices), self._genes(gene_list)
+        evaluator, genes = self._for_outputs(source, indices), self._genes(gene_list)
         options, factor = self._expression_options(transform_batch, library_size, n_samples)
         obs = (self.adata if source is None else source).obs.iloc[evaluator.rows]
         var = pd.DataFrame(index=pd.Index(self.schema.genes)[genes])
@@ -514,7 +501,7 @@ class BaseModel:
         forced zero; 0 unless ZINB), each of shape (cells, genes).
         """
         select = np.s_[:, self._genes(gene_list)]
-        return self._on(adata, indices).collect(core.likelihood_parameters, select=select)
+        return self._for_outputs(adata, indices).collect(core.likelihood_parameters, select=select)
 
     def get_zero_probabilities(
         self, adata: Data | None = None, indices: Any = None, gene_list: Genes = None
@@ -526,7 +513,7 @@ class BaseModel:
         The probability of a zero from the "gate", from the negative binomial's own "sampling", and
         in "total", each of shape (cells, genes).
         """
-        evaluator, genes = self._on(adata, indices), self._genes(gene_list)
+        evaluator, genes = self._for_outputs(adata, indices), self._genes(gene_list)
         found = evaluator.collect(core.zero_probabilities, select=np.s_[:, genes])
         return {cause: self._frame(values, evaluator, genes) for cause, values in found.items()}
 
@@ -538,7 +525,7 @@ class BaseModel:
         A row per gene, with "observed_" and "expected_" "mean", "variance" and "zeros" (the share
         of cells), and "gate_zeros", the part of the expected zeros that the gate forces.
         """
-        checks = gene_checks.compare(self._on_any_batch(adata, indices))
+        checks = gene_checks.compare(self._for_scores(adata, indices))
         return pd.DataFrame(checks, self.schema.genes)
 
     def get_novelty(self, adata: Data | None = None) -> pd.Series:
@@ -551,12 +538,12 @@ class BaseModel:
         -------
         Shape (cells,).
         """
-        evaluator = self._on_any_batch(adata)
+        evaluator = self._for_scores(adata)
         return pd.Series(novelty.scores(evaluator, self._key), evaluator.names, name="novelty")
 
     def get_total_counts(self, adata: Data | None = None, indices: Any = None) -> np.ndarray:
         """Each cell's total count in the model's genes: shape (cells,)."""
-        return self._on_any_cells(adata, indices).totals
+        return self._select(adata, indices).totals
 
     def get_elbo(
         self, adata: Data | None = None, indices: Any = None, *, n_mc_samples: int = 1
@@ -572,7 +559,7 @@ class BaseModel:
 
     def _mean_of(self, bound: Any, adata: Data | None, indices: Any, n_samples: int) -> float:
         require_whole("n_mc_samples", n_samples)
-        by_cell = self._on_any_batch(adata, indices).collect(bound, self._key, n_samples=n_samples)
+        by_cell = self._for_scores(adata, indices).collect(bound, self._key, n_samples=n_samples)
         return float(by_cell.mean(dtype=float))
 
     def posterior_predictive_sample(
@@ -585,8 +572,9 @@ class BaseModel:
     ) -> np.ndarray:
         """Counts drawn afresh for each cell: shape (cells, genes), or (cells, genes, n_samples)."""
         require_whole("n_samples", n_samples)
-        select, draw = np.s_[:, self._genes(gene_list)], core.posterior_predictive
-        counts = self._on(adata, indices).collect(draw, self._key, select, n_samples=n_samples)
+        evaluator, select = self._for_outputs(adata, indices), np.s_[:, self._genes(gene_list)]
+        draw = core.posterior_predictive
+        counts = evaluator.collect(draw, self._key, select, n_samples=n_samples)
         return counts[..., 0] if n_samples == 1 else counts
 
     def prior_predictive_sample(
@@ -657,14 +645,15 @@ class BaseModel:
         -------
         A row per gene and comparison, the strongest evidence first.
         """
-        test = tables.Test(mode, delta, fdr_target, batch_correction, sample_key, n_samples_overall)
+        options = (mode, delta, fdr_target, batch_correction, sample_key, n_samples_overall)
+        test = tables.Test(*options, self._key)
         if key_added is not None and (mode != "change" or groupby is None):
             raise ValueError('key_added needs groupby and mode="change".')
         source = self.adata if adata is None else as_source(adata)
-        evaluator = self._on(None if adata is None else source)
+        evaluator = self._for_outputs(None if adata is None else source)
         has_counts = evaluator.data.shared_totals > 0
-        grouping = groups.resolve(source.obs, has_counts, groupby, group1, group2, idx1, idx2)
-        table = tables.table(evaluator, self.schema, source.obs, *grouping, test, self._key)
+        grouping = groups.resolve(source.obs, has_counts, groupby, (group1, group2), (idx1, idx2))
+        table = tables.table(evaluator, self.schema, source.obs, grouping, test)
         if key_added is not None:
             source.uns[key_added] = for_scanpy(table, groupby, self.schema.fields.layer)
         return table
@@ -698,6 +687,6 @@ class BaseModel:
             return page.write(self, draft, label_key, batch_key)
 
 
-def _embedding(vae: core.VAE, variables: core.Variables, cells: core.Cells) -> tuple:
+def _embedding(vae: core.VAE, variables: Any, cells: core.Cells, with_variance: bool) -> Any:
     posterior = core.encode(vae, variables, cells)
-    return posterior.z_loc, posterior.z.variance, posterior.library_loc
+    return (posterior.z_loc, posterior.z.variance) if with_variance else posterior.z_loc

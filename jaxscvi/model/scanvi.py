@@ -91,13 +91,12 @@ class SCANVI(BaseModel):
         contents, own = _with_labels(scvi_model, labels_key, unlabeled_category, linear_classifier)
         model = cls.from_contents(contents, own.source, own.data)
         labels = label_statistics(len(model.schema.labels), model._training_data().covariates.label)
-        model._variables = core.extend_variables(
-            model.vae, model._key, variables, {"labels": labels}
-        )
+        statistics = {"labels": labels}
+        model._variables = core.extend_variables(model.vae, model._key, variables, statistics)
         return model
 
     def _training_data(self) -> Dataset:
-        data, own = super()._training_data(), self._own()
+        data, own = super()._training_data(), self._require_data()
         if self.vae.config.earlier_levels:
             return data
         if own.labels is None:
@@ -121,7 +120,7 @@ class SCANVI(BaseModel):
         -------
         Labels of shape (cells,), or a DataFrame of shape (cells, labels).
         """
-        evaluator = self._on(adata, indices)
+        evaluator = self._for_outputs(adata, indices)
         probabilities, labels = evaluator.collect(core.label_probabilities), self.schema.labels
         empty = evaluator.totals == 0
         if empty.any():
@@ -138,11 +137,10 @@ def _with_labels(
     scvi: BaseModel, labels_key: str | None, unlabelled: Any, linear_classifier: bool
 ) -> tuple[Contents, Attached]:
     """The contents of an untrained scANVI like `scvi`, and its data with their labels."""
-    fields, source, data = scvi.schema.fields, scvi.adata, scvi._own().original()
+    fields, source, data = scvi.schema.fields, scvi.adata, scvi._require_data().original()
     unlabelled = fields.unlabeled_category if unlabelled is RECORDED else label_of(unlabelled)
-    fields = replace(
-        fields, labels_key=labels_key or fields.labels_key, unlabeled_category=unlabelled
-    )
+    labels_key = labels_key or fields.labels_key
+    fields = replace(fields, labels_key=labels_key, unlabeled_category=unlabelled)
     labels = learn_labels(source.obs, fields)
     config = replace(scvi.vae.config, n_labels=len(labels), linear_classifier=linear_classifier)
     schema, vae = replace(scvi.schema, fields=fields, labels=labels), scvi.vae.clone(config=config)

@@ -10,6 +10,7 @@ from anndata import AnnData
 
 from jaxscvi import core
 from jaxscvi.core.parts.context import check_shapes
+from jaxscvi.core.parts.modality import assays_of
 from jaxscvi.core.recipe import default_covariate_rank
 from jaxscvi.core.sparse import to_scipy
 from jaxscvi.data.checks import genes_to_model
@@ -186,14 +187,15 @@ class SCVI(BaseModel):
         check_shapes(config, cells, adata.n_obs)
         schema.adopt_encoding(adata.obs, cells)
         model = cls.from_contents(Contents("SCVI", schema, vae, None, [], seed), adata)
-        _require_same_values(model._own().data, cells)
+        _require_same_values(model._require_data().data, cells)
         model.variables = variables
         return model
 
 
 def _with_assays(fields: Fields, modalities: Sequence[core.Modality]) -> Fields:
-    assays = [part.assay for part in modalities if part.assay not in fields.extra_categorical_keys]
-    return replace(fields, extra_numeric_keys=dict.fromkeys([*fields.extra_numeric_keys, *assays]))
+    assays = [name for name in assays_of(modalities) if name not in fields.extra_categorical_keys]
+    numeric = dict.fromkeys([*fields.extra_numeric_keys, *assays])
+    return replace(fields, extra_numeric_keys=numeric, assay_keys=assays)
 
 
 def _schema(source: Source, fields: Fields) -> Schema:
@@ -210,10 +212,8 @@ def _require_same_values(data: Dataset, cells: core.Cells) -> None:
     if cells.counts is not None:
         pairs["counts"] = (checksum(to_scipy(cells.counts)), data.facts.checksum)
     for name, (given, own) in pairs.items():
-        if given.shape != own.shape or not np.allclose(given, own, rtol=1e-5):
-            raise ValueError(
-                f"The {name} in cells differ from adata's. Are they in the same order?"
-            )
+        if given.shape != own.shape or not np.allclose(given, own, 1e-5, equal_nan=True):
+            raise ValueError(f"The {name} in cells differ from adata's. Is their order the same?")
 
 
 def _library(fields: Fields, use_observed_lib_size: bool, use_library: bool) -> str:

@@ -85,15 +85,12 @@ def departures(evaluator: Evaluator, groups: np.ndarray, by_shares_first: bool) 
     cells = pd.DataFrame({"row": evaluator.rows, "group": groups})[evaluator.totals > 0]
     found = pd.Series(0.0, cells.group.unique())
     cells = cells[cells.groupby("group").row.transform("size") >= LEAST_CELLS]
-    size = int(
-        np.clip(_CELLS_IN_ALL // max(len(found), 1), _LEAST_CELLS_PER_GROUP, _CELLS_PER_GROUP)
-    )
+    size = min(max(_CELLS_IN_ALL // max(len(found), 1), _LEAST_CELLS_PER_GROUP), _CELLS_PER_GROUP)
     cells = cells.sample(frac=1, random_state=0).groupby("group").head(size).sort_values("row")
     if by_shares_first and len(cells):
         evaluator = evaluator.on(cells.row.to_numpy())
-        cells = cells[
-            cells.group.map(_of_groups(evaluator, cells.group, _by_shares(evaluator))) > 0
-        ]
+        by_shares = _of_groups(evaluator, cells.group, _by_shares(evaluator))
+        cells = cells[cells.group.map(by_shares) > 0]
     if len(cells):
         evaluator = evaluator.on(cells.row.to_numpy())
         found.update(_of_groups(evaluator, cells.group, evaluator.chunks(_checking_batches)))

@@ -29,9 +29,7 @@ def mark(reference: Schema, query: Source) -> None:
 
 
 def _origin(query: Source) -> pd.Categorical:
-    return (
-        query.origin if isinstance(query, Files) else pd.Categorical(["query"]).repeat(len(query))
-    )
+    return query.origin if isinstance(query, Files) else pd.Categorical(["query"] * len(query))
 
 
 def encode_query(
@@ -39,13 +37,8 @@ def encode_query(
 ) -> tuple[Schema, Dataset]:
     """The reference's schema with what the query adds, and the query in its batches.
 
-    Parameters
-    ----------
-    origin
-        The name of each cell's input, by default its file. A batch's name may mean something else
-        in each.
-    all_new
-        Take every batch as new, without a look at its counts.
+    `origin` names each cell's input, by default its file: a batch's name may mean something else
+    in each. `all_new` takes every batch as new, without a look at its counts.
     """
     origin = _origin(query) if origin is None else origin
     schema = _with_new_levels(reference.schema, query, origin)
@@ -95,9 +88,8 @@ def _with_new_levels(reference: Schema, query: Source, origin: pd.Categorical) -
         if len(lacking):
             message = "The reference lacks the query's label(s) %s, so it cannot predict them."
             logger.warning(message, some(lacking))
-    return replace(
-        reference, fields=fields, levels=levels, namesakes=reference.namesakes | namesakes
-    )
+    namesakes = reference.namesakes | namesakes
+    return replace(reference, fields=fields, levels=levels, namesakes=namesakes)
 
 
 def _settle_known_names(
@@ -116,9 +108,8 @@ def _settle_known_names(
         return batch, schema
     labels = read_labels(obs, key, True) if key in obs else pd.Categorical([None]).repeat(len(data))
     groups, pairs = pd.factorize(pd.MultiIndex.from_arrays([origin[rows], labels.codes[rows]]))
-    inputs, names = zip(
-        *((i, labels.categories[c] if c >= 0 else "") for i, c in pairs), strict=True
-    )
+    inputs = [source for source, _ in pairs]
+    names = [labels.categories[code] if code >= 0 else "" for _, code in pairs]
     new = np.arange(len(pairs))
     if not all_new:
         known = data

@@ -42,9 +42,8 @@ def _choose(evaluator: Evaluator, schema: Schema, codes: np.ndarray) -> np.ndarr
     """All the rows in one batch, but for stretches that fit another, as in joined data."""
     scores = _scores(evaluator, codes, schema.measured_by(codes).min(axis=0))
     path = _best_path(scores)
-    in_stretches = scores[np.arange(len(path)), path].sum() - _SWITCH * np.count_nonzero(
-        np.diff(path)
-    )
+    n_switches = np.count_nonzero(np.diff(path))
+    in_stretches = scores[np.arange(len(path)), path].sum() - _SWITCH * n_switches
     sizes = np.bincount(scores.argmax(axis=1), minlength=len(codes)) + 1
     one_by_one = scores + np.log(sizes / sizes.sum())
     shuffled = logsumexp(one_by_one, axis=1).sum() > in_stretches + _SHUFFLED * len(path)
@@ -55,9 +54,8 @@ def _choose(evaluator: Evaluator, schema: Schema, codes: np.ndarray) -> np.ndarr
     if len(parts):  # To fit a batch better than the main one is not yet to fit it.
         batch, in_part = evaluator.data.covariates.batch.copy(), np.isin(chosen, parts)
         batch[evaluator.rows] = chosen
-        of_parts = evaluator._replace(
-            data=schema.in_batches(evaluator.data, batch), rows=evaluator.rows[in_part]
-        )
+        data = schema.in_batches(evaluator.data, batch)
+        of_parts = evaluator._replace(data=data, rows=evaluator.rows[in_part])
         found = departures(of_parts, chosen[in_part], by_shares_first=True)
         limit = WORTH_ADAPTING if shuffled else WORTH_REFUSING
         parts = parts.difference(found.index[found > limit])

@@ -24,12 +24,8 @@ def droplets(n_cells: int, n_droplets: int, left_out: bool) -> Finding:
     """What became of the empty droplets of an unfiltered matrix."""
     text = f"The counts are unfiltered, with {n_cells:,} cells and {n_droplets:,} empty droplets."
     if left_out:
-        return Finding(
-            "Droplets", True, f"{text} Only the cells are in the model and on this page."
-        )
-    advice = (
-        "The model takes the droplets as cells. Filter them out, or use jaxscvi fit, which does."
-    )
+        return Finding("Droplets", True, f"{text} Only the cells are in the model and this page.")
+    advice = "The model takes the droplets as cells. Filter them out, as jaxscvi fit does."
     return Finding("Droplets", False, f"{text} {advice}")
 
 
@@ -42,9 +38,7 @@ def convergence(history: dict[str, pd.DataFrame], n_cells: int) -> Finding:
     if "elbo_validation" in history and history["elbo_validation"].notna().all(axis=None):
         loss = np.ravel(history["elbo_validation"])
     if len(loss) < 10 and len(loss) * n_cells >= 10**6:
-        text = (
-            f"{len(loss)} epoch(s) of {n_cells:,} cells is a long run, but too few to show a trend."
-        )
+        text = f"{len(loss)} epoch(s) of {n_cells:,} cells is a long run, but shows no trend."
         return Finding(topic, None, text)
     if len(loss) == 1:
         return Finding(topic, False, "Training ran for 1 epoch only. Train for longer.")

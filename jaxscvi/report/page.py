@@ -71,19 +71,13 @@ def write(
     points = analysis.layout(z, np.ones(len(z), bool), 0)[0] if run is None else run.umap[rows]
     cells = AnnData(totals[rows, None], obsm={"X_umap": points})  # Its one column is the depth.
     by_depth = _plot("Cells by depth.", pl.embedding, cells, "depth")
-    cells.obs = cells.obs.join(
-        pd.DataFrame({k: v.array for k, v in colours.items()}, cells.obs_names)
-    )
+    for key, values in colours.items():
+        cells.obs[key] = values.array
     embeddings = [*(_plot(f"Cells by {k}.", pl.embedding, cells, k) for k in colours), by_depth]
 
     config = model.vae.config
-    recorded = (
-        ({} if run is None else run.settings)
-        | {"seed": model.seed}
-        | asdict(fields)
-        | asdict(config)
-        | versions()
-    )
+    recorded = ({} if run is None else run.settings) | {"seed": model.seed}
+    recorded |= asdict(fields) | asdict(config) | versions()
     sample = f" The checks use {len(rows):,} of the cells." if len(rows) < len(totals) else ""
     body = [
         f"<h1>{type(model).__name__} report</h1>",
@@ -112,7 +106,7 @@ def _droplets(model: Any, totals: np.ndarray, n_left_out: int | None) -> list[Fi
     """A finding if the barcodes were unfiltered, whether or not the model was spared them."""
     if n_left_out is not None:
         return [findings.droplets(len(totals), n_left_out, left_out=True)] if n_left_out else []
-    data, n_found = model._own().original(), 0
+    data, n_found = model._require_data().original(), 0
     for rows in pd.Series(totals).groupby(data.covariates.batch).indices.values():
         n_found += droplets.find(rows, totals, data.counts.__getitem__).sum()
     return [findings.droplets(len(totals) - n_found, n_found, left_out=False)] if n_found else []
@@ -121,24 +115,20 @@ def _droplets(model: Any, totals: np.ndarray, n_left_out: int | None) -> list[Fi
 def _fit_plots(model: Any, checks: pd.DataFrame, rows: np.ndarray) -> list[str]:
     curve = "The loss should level off, and that of held-out cells should not rise."
     on_line = "Each point is a gene, and should lie on the line."
+    zeros = "Zeros from sampling few molecules, and those that the gate forces."
+    library = "Each point is a cell. Its library should follow its total."
     return [
         *([_plot(curve, pl.training, model)] if model.history else []),
         *(_plot(on_line, pl.predictive_check, checks, s) for s in ("mean", "variance", "zeros")),
-        _plot(
-            "Zeros from sampling few molecules, and those that the gate forces.", pl.zeros, checks
-        ),
-        _plot(
-            "Each point is a cell. Its library should follow its total.", pl.library, model, rows
-        ),
+        _plot(zeros, pl.zeros, checks),
+        _plot(library, pl.library, model, rows),
     ]
 
 
 def _markers(markers: pd.DataFrame) -> list[str]:
     top = top_markers(markers, 8)
-    plots = [
-        _plot(f"Genes of {group} against the rest.", pl.volcano, markers, group)
-        for group in list(top)[:3]
-    ]
+    caption = "Genes of {} against the rest.".format
+    plots = [_plot(caption(group), pl.volcano, markers, group) for group in list(top)[:3]]
     listed = _definitions({group: ", ".join(genes) or "none" for group, genes in top.items()})
     return [_section("Marker genes", listed, kind=""), _section("", *plots)]
 
@@ -182,7 +172,5 @@ def _table(frame: pd.DataFrame) -> str:
 
 def _definitions(values: dict[str, Any]) -> str:
     shown = {name: value for name, value in values.items() if value not in (None, [], ())}
-    rows = (
-        f"<dt>{escape(name)}</dt><dd>{escape(str(value))}</dd>" for name, value in shown.items()
-    )
+    rows = (f"<dt>{escape(name)}</dt><dd>{escape(str(x))}</dd>" for name, x in shown.items())
     return f"<dl>{''.join(rows)}</dl>"

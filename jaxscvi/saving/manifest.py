@@ -30,7 +30,7 @@ def write(
     with drafts.claim(folder, name, wait=60) as draft:
         if (folder / name).exists() and not overwrite:
             raise FileExistsError(
-                f"{folder} already holds a model. Pass overwrite=True to replace it."
+                f"{folder} already holds a model. To replace it, pass overwrite=True."
             )
         _weights_path(draft.path, manifest["weights_sha256"]).write_bytes(weights)
         (draft.path / name).write_bytes(json.dumps(manifest, indent=1).encode())
@@ -87,6 +87,4 @@ def _manifest_sha256(manifest: dict[str, Any]) -> str:
 
 
 def _damaged(path: Path, reason: str) -> ValueError:
-    return ValueError(
-        f"{path} is damaged: {reason}. Copy the model's folder again, or save it anew."
-    )
+    return ValueError(f"{path} is damaged: {reason}. Copy the model again, or save it anew.")

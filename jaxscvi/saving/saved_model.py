@@ -1,9 +1,10 @@
-"""What a saved model holds. `store` puts it on disk."""
+"""What a saved model holds. `manifest` puts it on disk."""
 
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import flax.linen as nn
 import jax
 
 from jaxscvi import core
@@ -32,6 +33,7 @@ def save(folder: Path, contents: Contents, overwrite: bool, by_command: bool = F
         "model": contents.kind,
         "config": asdict(contents.vae.config),
         "parts": _part_names(contents.vae),
+        "part_settings": _part_settings(contents.vae),
         "by_command": by_command,
         "seed": contents.seed,
         "schema": asdict(contents.schema),
@@ -54,6 +56,8 @@ def load(folder: Path, parts: dict[str, Any]) -> Contents:
             f"The model in {folder} was made with the parts {description['parts']}, but load was "
             f"given {_part_names(vae)}. Parts are code and are not saved: pass the same ones."
         )
+    if (given := _part_settings(vae)) != description.get("part_settings", given):
+        raise ValueError(f"The saved parts had {description['part_settings']}, not {given}.")
     core.check_variables(vae, variables)
     schema, variables = _schema(description, vae.config), jax.device_put(variables)
     kind, history, seed = map(description.__getitem__, ("model", "history", "seed"))
@@ -89,12 +93,21 @@ def _from_scvi_tools(path: Path) -> Contents:
     return Contents(kind, schema, vae, jax.device_put(variables), [], 0)
 
 
-def _part_names(vae: core.VAE) -> dict[str, str]:
+def _parts(vae: core.VAE) -> dict[str, Any]:
     parts = {name: getattr(vae, name) for name in PARTS}
     for i, modality in enumerate(parts.pop("modalities")):
         parts[f"modalities[{i}] for {modality.assay}"] = modality
-    return {
-        name: getattr(part, "__name__", type(part).__name__)
-        for name, part in parts.items()
-        if part is not None
+    return {name: part for name, part in parts.items() if part is not None}
+
+
+def _part_names(vae: core.VAE) -> dict[str, str]:
+    return {name: getattr(x, "__name__", type(x).__name__) for name, x in _parts(vae).items()}
+
+
+def _part_settings(vae: core.VAE) -> dict[str, Any]:
+    """The fields of the user's Flax modules that are plain numbers or text."""
+    modules = {name: part for name, part in _parts(vae).items() if isinstance(part, nn.Module)}
+    found = {
+        f"{name}.{f.name}": getattr(x, f.name) for name, x in modules.items() for f in fields(x)
     }
+    return {name: value for name, value in found.items() if isinstance(value, str | int | float)}

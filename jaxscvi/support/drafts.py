@@ -99,14 +99,8 @@ def _entries(folder: Path) -> Iterator[Path]:
 def claim(folder: Path, purpose: str, wait: float = 0) -> Iterator[Draft]:
     """Keep other writers of the same `purpose` out of `folder`, and give an empty draft.
 
-    Parameters
-    ----------
-    folder
-        It is made if need be, and removed again if nothing is published in it.
-    purpose
-        A name for what is written, such as that of its main file.
-    wait
-        The seconds to wait for another writer, before raising `FileExistsError`.
+    `purpose` names what is written, such as its main file. Another writer is waited for up to
+    `wait` seconds. A folder that this makes is removed again if nothing is published in it.
     """
     from filelock import FileLock, Timeout  # Most programs write nothing, and need not import it.
 

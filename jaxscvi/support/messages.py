@@ -57,9 +57,8 @@ def require_between(name: str, value: Any, low: float, high: float, ends: str = 
     """Raise `ValueError` unless `value` lies in an interval, whose `ends` are such as "[)"."""
     closed = [end for end, mark in zip((low, high), ends, strict=True) if mark in "[]"]
     if not isinstance(value, numbers.Real) or not (low < float(value) < high or value in closed):
-        raise ValueError(
-            f"{name} must be a number in {ends[0]}{low}, {high}{ends[1]}, not {value!r}."
-        )
+        interval = f"{ends[0]}{low}, {high}{ends[1]}"
+        raise ValueError(f"{name} must be a number in {interval}, not {value!r}.")
 
 
 def those_named_by(function: Callable[..., Any], /, **offered: Any) -> dict[str, Any]:
@@ -76,9 +75,7 @@ def checking_arguments(cls: Class, passes_on_to: type | None = None) -> Class:
     for name, member in list(vars(cls).items()):
         function = getattr(member, "__func__", member)
         if inspect.isfunction(function) and (name == "__init__" or not name.startswith("_")):
-            checked = _checked(
-                function, getattr(passes_on_to, name, None) if passes_on_to else None
-            )
+            checked = _checked(function, passes_on_to and getattr(passes_on_to, name, None))
             setattr(cls, name, checked if function is member else classmethod(checked))
     return cls
 
@@ -87,7 +84,7 @@ def _checked(function: Callable[..., Any], further: Any) -> Callable[..., Any]:
     parameters = list(inspect.signature(function).parameters.values())[1:]
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
     if takes_any and further:
-        parameters[-1:] = [p for p in inspect.signature(further).parameters.values()][1:]
+        parameters[-1:] = list(inspect.signature(further).parameters.values())[1:]
     defaults = {parameter.name: parameter.default for parameter in parameters}
 
     @functools.wraps(function)

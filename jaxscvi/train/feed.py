@@ -119,6 +119,4 @@ class Feed:
             self.placement.replicate(self.data.dense(rows, compact=True))
             for rows in np.array_split(self.rows, -(-self.dense_bytes // device.CPU_DENSE_BUDGET))
         ]
-        return (
-            pieces[0] if len(pieces) == 1 else jax.tree.map(lambda *x: jnp.concatenate(x), *pieces)
-        )
+        return jax.tree.map(lambda *x: jnp.concatenate(x), *pieces) if pieces[1:] else pieces[0]

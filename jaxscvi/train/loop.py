@@ -1,8 +1,7 @@
 """The loop of a training run: scans, epochs, early stopping and the progress bar."""
 
-import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -23,12 +22,8 @@ from jaxscvi.train.feed import Feed, Scan
 from jaxscvi.train.placement import Placement
 from jaxscvi.train.plan import Plan, split
 
-
-class SoFar(NamedTuple):
-    """The variables to keep, and a row of history for each epoch of this run."""
-
-    variables: core.Variables
-    records: list[dict[str, float]]
+# The variables to keep, and a row of history for each epoch of this run.
+SoFar = tuple[core.Variables, list[dict[str, float]]]
 
 
 def run(
@@ -49,8 +44,8 @@ def run(
     feed = Feed(data, rows, plan.minibatch(len(rows), placement), placement)
     n_epochs = plan.epochs(vae.config, feed, fresh=variables is None)
     rng = np.random.default_rng([seed, epochs_done])
-    init_key, run_key, validation_key = rng.integers(2**32, size=(3, 2), dtype=np.uint32)
-    progress = Progress(_start(vae, variables, feed, plan, n_epochs, init_key, run_key))
+    *keys, validation_key = rng.integers(2**32, size=(3, 2), dtype=np.uint32)
+    progress = Progress(_start(vae, variables, feed, plan, n_epochs, keys))
 
     checkpoints = None
     if plan.folder or placement.n_processes > 1:
@@ -66,7 +61,7 @@ def run(
 
     def so_far() -> SoFar:
         kept = progress.best or progress.state.variables
-        return SoFar(placement.bring_back(kept), list(progress.records))
+        return placement.bring_back(kept), list(progress.records)
 
     def finished() -> bool:
         waited = len(progress.records) - 1 - _best_epoch(progress) if progress.best else 0
@@ -87,9 +82,8 @@ def run(
             progress.state, info = next(scans)
             progress.scans_done += 1
             progress.metrics.append(np.mean(info, axis=1, dtype=float).tolist())
-            bar.set_postfix_str(
-                f"epoch {len(progress.records) + 1}/{n_epochs}, loss {-info.elbo.mean():.1f}", False
-            )
+            status = f"epoch {len(progress.records) + 1}/{n_epochs}, loss {-info.elbo.mean():.1f}"
+            bar.set_postfix_str(status, refresh=False)
             bar.update(len(info.loss))
             if len(progress.metrics) == feed.scans_per_epoch:
                 current = placement.bring_back(progress.state.variables)
@@ -104,19 +98,11 @@ def run(
 
 
 def _start(
-    vae: core.VAE,
-    variables: core.Variables | None,
-    feed: Feed,
-    plan: Plan,
-    n_epochs: int,
-    init_key: Any,
-    run_key: Any,
+    vae: core.VAE, variables: Any, feed: Feed, plan: Plan, n_epochs: int, keys: list[Any]
 ) -> core.TrainState:
-    n_steps = n_epochs * feed.steps_per_epoch
-    fresh = variables is None
-    warmup = plan.kl_warmup_steps(
-        feed.steps_per_epoch, recipe.KL_WARMUP_SHARE * n_steps if fresh else 0
-    )
+    init_key, run_key = keys
+    n_steps, fresh = n_epochs * feed.steps_per_epoch, variables is None
+    warmup = plan.kl_warmup_steps(feed.steps_per_epoch, fresh * recipe.KL_WARMUP_SHARE * n_steps)
     if variables is None:
         variables = core.init_variables(vae, init_key, _statistics(vae.config, feed))
     optimizer = plan.optimizer or recipe.adjustable_optimizer(vae.config.n_genes)
@@ -142,22 +128,21 @@ def _identity(
     state: core.TrainState, start: core.Variables | None, feed: Feed, plan: Plan, n_epochs: int
 ) -> dict[str, str]:
     """What must be the same for two runs to be one."""
-    not_numbers = ("optimizer", "penalties", "objective", "devices", "enable_progress_bar")
-    numbers = {
-        k: v for k, v in vars(plan).items() if k not in not_numbers and "checkpoint" not in k
-    }
+    as_code = {"optimizer", "penalties", "objective"}
+    harmless = {"devices", "enable_progress_bar", "checkpoint_dir", "checkpoint_seconds"}
+    numbers = [item for item in vars(plan).items() if item[0] not in as_code | harmless]
+    settings = f"{numbers} for {n_epochs} epochs"
     program, is_usual = "", plan.objective is core.negative_elbo and not plan.penalties
     if plan.optimizer or not is_usual or state.vae != core.VAE(state.vae.config):
-        # The user's own parts are code, so only the trace of a step shows what they are.
+        # The user's own parts are code, so only the program of a step shows what they do.
         blank = np.zeros((2, state.vae.config.n_genes), np.float32)
         cells = feed.data.covariates.take(feed.rows[:2])._replace(counts=blank)
-        program = re.sub(r"0x[0-9a-f]+", "", str(jax.make_jaxpr(core.train_step)(state, cells)))
-    settings = (numbers, n_epochs, feed.scan_shape, state.optimizer_state, program)
+        program = core.train_step.lower(state, cells).as_text()
     return {
         "data": fingerprint(feed.data.facts.checksum, feed.data.covariates),
         "model": fingerprint(state.vae.config, start),
         "seed": fingerprint(state.key),
-        "settings": fingerprint([key for key, value in numbers.items() if value], settings),
+        "settings": fingerprint(settings, feed.scan_shape, state.optimizer_state, program),
     }
 
 
@@ -191,9 +176,8 @@ def _finite_scans(
     while scan is not None:
         first_step = int(state.step)
         # Only the optimiser's state is donated, as the variables must outlive a failed scan.
-        state, info, finite = run_scan(
-            state.replace(optimizer_state=None), state.optimizer_state, *scan
-        )
+        donated, state = state.optimizer_state, state.replace(optimizer_state=None)
+        state, info, finite = run_scan(state, donated, *scan)
         scan = next(scans, None)  # The device is still training while the host prepares this.
         info = jax.device_get(info)
         bad = ~np.isfinite(info.loss)

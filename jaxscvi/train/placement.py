@@ -12,13 +12,7 @@ from jaxscvi.support.messages import require_choice
 
 
 class Placement:
-    """The weights are on every device, and each device takes some columns of a minibatch.
-
-    Parameters
-    ----------
-    devices
-        None for JAX's default device, "all", a list of JAX devices, or a mesh of them.
-    """
+    """The weights are on every device, and each device takes some columns of a minibatch."""
 
     def __init__(self, devices: Any = None) -> None:
         if isinstance(devices, str):
@@ -27,9 +21,7 @@ class Placement:
         devices = list(devices.devices.flat) if isinstance(devices, Mesh) else devices
         kinds = {*map(type, devices)} if isinstance(devices, Sequence) else None
         if devices is not None and kinds != {type(jax.devices()[0])}:
-            raise TypeError(
-                f'devices must be "all", a mesh or from jax.devices(), not {devices!r}.'
-            )
+            raise TypeError(f'devices must be "all", a mesh or from jax.devices(): {devices!r}.')
         chosen: Any = sorted(devices or [device.current()], key=lambda d: (d.process_index, d.id))
         hosts, sizes = np.unique([d.process_index for d in chosen], return_counts=True)
         local = list(hosts) == [jax.process_index()]
@@ -63,6 +55,5 @@ class Placement:
 def _place(sharding: NamedSharding | None, tree: Any) -> Any:
     if sharding is None:
         return jax.device_put(tree)
-    return jax.tree.map(
-        lambda x: jax.make_array_from_process_local_data(sharding, np.asarray(x)), tree
-    )
+    place = jax.make_array_from_process_local_data
+    return jax.tree.map(lambda x: place(sharding, np.asarray(x)), tree)

@@ -20,7 +20,7 @@ from jaxscvi.train.placement import Placement
 
 @dataclass
 class Plan:
-    """The arguments of `SCVI.train`. None stands for the default recipe."""
+    """The arguments of `BaseModel.train`. None stands for the default recipe."""
 
     max_epochs: int | None = None
     batch_size: int | None = None
@@ -38,8 +38,8 @@ class Plan:
     checkpoint_seconds: float = 60
 
     def __post_init__(self) -> None:
-        lowest = {"max_epochs": 1, "batch_size": 2, "early_stopping_patience": 1}
-        for name, least in (lowest | {"n_steps_kl_warmup": 0}).items():
+        lowest = dict(max_epochs=1, batch_size=2, early_stopping_patience=1, n_steps_kl_warmup=0)
+        for name, least in lowest.items():
             if getattr(self, name) is not None:
                 require_whole(name, getattr(self, name), least)
         if self.n_epochs_kl_warmup is not None:
@@ -50,9 +50,7 @@ class Plan:
         if self.train_size is not None:
             require_between("train_size", self.train_size, 0, 1, "(]")
         if self.early_stopping and self.train_size == 1:
-            raise ValueError(
-                "Early stopping watches held-out cells, so needs a train_size under 1."
-            )
+            raise ValueError("Early stopping watches held-out cells: give a train_size under 1.")
         if self.optimizer is not None and not hasattr(self.optimizer, "update"):
             raise TypeError(
                 f"optimizer must be an optax one, such as optax.adam(1e-3), not {self.optimizer!r}."
@@ -60,12 +58,9 @@ class Plan:
 
     @property
     def folder(self) -> Path | None:
-        """That of the checkpoints."""
-        return (
-            None
-            if self.checkpoint_dir is None
-            else Path(self.checkpoint_dir).expanduser().resolve()
-        )
+        """`checkpoint_dir` as an absolute path."""
+        folder = self.checkpoint_dir
+        return None if folder is None else Path(folder).expanduser().resolve()
 
     def kl_warmup_steps(self, steps_per_epoch: int, default: float) -> int:
         """The warm-up that was asked for, in steps, or else `default`."""

@@ -60,15 +60,10 @@ def _key(path: Path, table: pd.DataFrame, names: pd.Index, cells: pd.Index) -> i
     elif _UNNAMED.fullmatch(names[rivals[0]]):
         # The true names may be in another form, such as barcodes, 83.0 or Cell_83.
         numbers = table.apply(lambda values: values.str.extract(r"(\d+)")[0].str.lstrip("0"))
-        rivals += [
-            i
-            for i in table
-            if table[i].is_unique and (i in named or cells.isin(numbers[i]).mean() > 0.9)
-        ]
+        alike = [i for i in table if i in named or cells.isin(numbers[i]).mean() > 0.9]
+        rivals += [i for i in alike if table[i].is_unique]
     key = rivals[0]
-    same = table.apply(
-        lambda values: values.str.extract(r"^\D*(\d+)(?:\.0)?$")[0].equals(table[key])
-    )
+    same = [table[i].str.extract(r"^\D*(\d+)(?:\.0)?$")[0].equals(table[key]) for i in table]
     others = [i for i in dict.fromkeys(rivals) if i != key and not same[i]]
     if others:
         labels = [names[i] or f"column {i + 1}" for i in (key, *others)]

@@ -29,9 +29,8 @@ def read(path: Path, genes_in: str | None) -> AnnData:
     genes_in = genes_in or where_genes_are(path, rows[~text_rows], columns[~text_columns])
     row_kind, column_kind = ("genes", "cells") if genes_in == "rows" else ("cells", "genes")
     other_rows = margins.annotations(rows, text_rows, row_kind, fields.numbers[:, ~text_columns])
-    other_columns = margins.annotations(
-        columns, text_columns, column_kind, fields.numbers[~other_rows].T.tocsr()
-    )
+    by_column = fields.numbers[~other_rows].T.tocsr()
+    other_columns = margins.annotations(columns, text_columns, column_kind, by_column)
     counts = fields.counts(~other_rows, ~other_columns)
 
     row_numbers, column_numbers = np.flatnonzero(~other_rows), np.flatnonzero(~other_columns)
@@ -39,14 +38,9 @@ def read(path: Path, genes_in: str | None) -> AnnData:
     noted_columns = np.setdiff1d(np.flatnonzero(other_columns), unused)
     if noted := [*rows[noted_rows], *columns[noted_columns]]:
         logger.warning("Not counts, and kept as annotations: %s of %s.", some(noted, 12), path)
-    about = [
-        pd.DataFrame(
-            fields.text(row_numbers, noted_columns), rows[row_numbers], columns[noted_columns]
-        ),
-        pd.DataFrame(
-            fields.text(noted_rows, column_numbers).T, columns[column_numbers], rows[noted_rows]
-        ),
-    ]
+    blocks = ((row_numbers, noted_columns), (noted_rows, column_numbers))
+    about = [pd.DataFrame(fields.text(i, j), rows[i], columns[j]) for i, j in blocks]
+    about[1] = about[1].T
     if genes_in == "rows":
         counts, about = counts.T.tocsr(), about[::-1]
     return AnnData(counts, *map(delimited.typed, about))
@@ -64,11 +58,8 @@ def _names_column(
     def tells_apart(column: int) -> bool:
         return len(set(fields.text(rows, [column])[:, 0])) > 0.9 * len(rows)
 
-    ids = [
-        i
-        for i, name in enumerate(fields.header[:3])
-        if NAMES_CELLS.fullmatch(name) or NAMES_GENES.fullmatch(name)
-    ]
+    header = enumerate(fields.header[:3])
+    ids = [i for i, name in header if NAMES_CELLS.fullmatch(name) or NAMES_GENES.fullmatch(name)]
     able = [int(i) for i in (*np.flatnonzero(text_columns), *ids) if i and tells_apart(i)]
     other = next((i for i in able if "" not in fields.text(rows, [i])), None)
     if other is None:

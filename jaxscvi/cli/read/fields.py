@@ -46,9 +46,8 @@ class Fields:
             if n_words > _MOST_ANNOTATIONS * (len(values) + width):
                 raise self._not_a_number(len(values) - 1, max(self._words[-1]))
         starts = np.cumsum([0, *map(len, values)])
-        self.numbers = sparse.csr_matrix(
-            (np.concatenate(values), np.concatenate(indices), starts), (len(values), width)
-        )
+        entries = (np.concatenate(values), np.concatenate(indices), starts)
+        self.numbers = sparse.csr_matrix(entries, (len(values), width))
 
     def _parse(self, fields: list[str]) -> np.ndarray:
         """The numbers of the next row. Its words are put aside, and count as 0."""
@@ -81,10 +80,8 @@ class Fields:
             for column, word in words.items()
             if word not in delimited.MISSING and re.search(r"[^\W\d_]", word)
         ]
-        (rows, columns), (n_rows, n_columns) = (
-            np.reshape(places, (-1, 2)).astype(int).T,
-            self.numbers.shape,
-        )
+        rows, columns = np.reshape(places, (-1, 2)).astype(int).T
+        n_rows, n_columns = self.numbers.shape
         text_columns = np.bincount(columns, minlength=n_columns) > n_rows / 2
         is_rest = ~text_columns & (np.arange(n_columns) > 0)
         in_rest = np.bincount(rows[is_rest[columns]], minlength=n_rows)

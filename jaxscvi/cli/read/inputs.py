@@ -30,23 +30,12 @@ _MOST_DENSE_FEATURES = 1000
 
 @dataclass
 class Inputs:
-    """Every cell and gene of the inputs.
+    """Every cell and gene of the inputs."""
 
-    Attributes
-    ----------
-    adata
-        With the counts in `X`, or with no `X` if they stay in `matrices`.
-    origin
-        The name of each cell's input.
-    layer
-        Where in the inputs the counts are.
-    matrices
-        Each streamed input, and where it has each gene of `adata`, or -1.
-    """
-
-    adata: AnnData
-    origin: pd.Categorical
-    layer: str | None
+    adata: AnnData  # With the counts in `X`, or with no `X` if they stay in `matrices`.
+    origin: pd.Categorical  # The name of each cell's input.
+    layer: str | None  # Where in the inputs the counts are.
+    # Each streamed input, and where it has each gene of `adata`, or -1.
     matrices: Sequence[tuple[on_disk.StoredMatrix, np.ndarray]] = ()
 
     def for_model(
@@ -56,10 +45,7 @@ class Inputs:
         obs, var = self.adata.obs.iloc[rows].copy(), self.adata.var[record_columns(self.adata.var)]
         var = (var if names is None else var.set_axis(names)).iloc[genes]
         if self.matrices:
-            parts = [
-                Part(matrix.path, matrix.shape[0], matrix.var.index, columns[genes])
-                for matrix, columns in self.matrices
-            ]
+            parts = [Part(m.path, m.shape[0], m.var.index, own[genes]) for m, own in self.matrices]
             return Files.of_parts(parts, rows, obs, var)
         counts = self.adata.X[:, genes][rows]
         source = AnnData(counts, var=var, layers={} if self.layer is None else {self.layer: counts})
@@ -102,11 +88,8 @@ def read(
     ):
         if value is not None and suited.isdisjoint(kinds):
             raise ValueError(f"{flag} is for {what}, and no input is one.")
-    matrices = {
-        path: on_disk.StoredMatrix(path, layer, check_counts)
-        for path, kind in zip(paths, kinds, strict=True)
-        if kind == "anndata"
-    }
+    on_file = [path for path, kind in zip(paths, kinds, strict=True) if kind == "anndata"]
+    matrices = {path: on_disk.StoredMatrix(path, layer, check_counts) for path in on_file}
     for matrix in matrices.values():
         if matrix.is_raw:
             logger.info("The counts of %s are in raw.X.", matrix.path)
@@ -124,9 +107,8 @@ def read(
             _make_unique(one, path)
     obs, var, origin, columns = join(paths, [(one.obs, one.var) for one in each])
     adata = each[0] if len(each) == 1 else _stacked(each, obs, var, columns)
-    return Inputs(
-        adata, origin, layer, list(zip(matrices.values(), columns, strict=True)) if streamed else ()
-    )
+    streams = list(zip(matrices.values(), columns, strict=True)) if streamed else ()
+    return Inputs(adata, origin, layer, streams)
 
 
 def kind_of(path: Path) -> str:
@@ -238,13 +220,8 @@ def _stacked(
         if all(isinstance(table, pd.DataFrame) for table in tables):  # Such as antibodies.
             joined.obsm[key] = writing.writable(pd.concat(tables).set_axis(obs.index))
     if extras := {key for one in each for key in (*one.layers, *one.obsm) if key} - {*joined.obsm}:
-        logger.warning(
-            "Joining the inputs leaves their other matrices out: %s.", some(sorted(extras))
-        )
+        logger.warning("Joining the inputs leaves out their matrices %s.", some(sorted(extras)))
     if each[0].X is not None:
-        blocks = [
-            pick_columns(sparse.csr_array(one.X), own)
-            for one, own in zip(each, columns, strict=True)
-        ]
+        blocks = list(map(pick_columns, (sparse.csr_array(one.X) for one in each), columns))
         joined.X = sparse.csr_matrix(sparse.vstack(blocks, format="csr"))
     return joined

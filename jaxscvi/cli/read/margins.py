@@ -41,9 +41,8 @@ def annotations(
             is_no_count = (row < 0) | ((row % 1 != 0) & (not may_be_counts))
             # An animal's id looks like counts, but the text that follows it shows where it stands.
             before_text = _has_no_number(name) and is_text[list(edge[place : place + 5])].any()
-            found[i] |= (
-                is_no_count.mean() > 0.5 or before_text or _is_unlike(name, kind, row, totals)
-            )
+            found[i] |= is_no_count.mean() > 0.5 or before_text
+            found[i] = found[i] or _is_unlike(name, kind, row, totals)
             if not found[i]:
                 break
     return found

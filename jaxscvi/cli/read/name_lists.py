@@ -3,7 +3,6 @@
 import csv
 import re
 from contextlib import suppress
-from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -67,10 +66,8 @@ def beside(matrix: Path) -> list[NameList]:
             ranks = [rank for rank in map(_rank, words) if rank < len(_ROLES)]
             rank, extra = (ranks or [len(_ROLES)])[-1], [word for word in words if word not in own]
             is_standard = rank < 3 and len(extra) <= 1 and ".csv" not in path.name.lower()
-            alike = takewhile(
-                lambda pair: pair[0] == pair[1], zip(words, files[matrix], strict=False)
-            )
-            closeness = is_standard * (1 + len(list(alike)))
+            alike = [a == b for a, b in zip(words, files[matrix], strict=False)]
+            closeness = is_standard * (1 + [*alike, False].index(False))
             ranked.append((-closeness, rank, len(extra), path))
     # With the standard lists at hand, a large table beside them is left unread.
     has_standard = sum(entry[0] < 0 for entry in ranked) > 1
@@ -124,9 +121,8 @@ def _table(rows: list[list[str]], width: int, start: int) -> pd.DataFrame:
     if not start:
         return table.set_axis(range(table.shape[1]), axis=1)
     distinct = [i for i in range(table.shape[1]) if table.iloc[:, i].is_unique]
-    not_numbers = [
-        i for i in distinct if pd.to_numeric(table.iloc[:9, i], errors="coerce").isna().any()
-    ]
+    top = table.iloc[:9].apply(pd.to_numeric, errors="coerce")
+    not_numbers = [i for i in distinct if top.iloc[:, i].isna().any()]
     named = [i for i in distinct if table.columns[i] and _HEADER.fullmatch(table.columns[i])]
     names = min([*not_numbers, *named] or distinct or [0])
     return table.iloc[:, [names, *(i for i in range(table.shape[1]) if i != names)]]

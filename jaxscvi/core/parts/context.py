@@ -38,7 +38,7 @@ class Context(NamedTuple):
     @property
     def learning_speeds(self) -> Array:
         """Up to 1 for each covariate: weights that rest on few cells are made to learn slowly."""
-        return self.statistics["covariate_gains"]
+        return self.statistics["covariate_gains"]  # Its name in saved models.
 
 
 @dataclass(frozen=True)
@@ -73,9 +73,6 @@ def check_shapes(config: Config, cells: Cells, n_cells: int) -> None:
         "label": (False, (n_cells,)),
         "measured": (False, (n_cells, config.n_genes)),
     }
-    for name, values in (cells.extra or {}).items():
-        if values.shape[:1] != (n_cells,):
-            raise ValueError(f"Cells.extra[{name!r}] needs {n_cells} rows, not {values.shape}.")
     for name, (needed, shape) in fields.items():
         found = getattr(getattr(cells, name), "shape", None)
         if found != shape and (needed or found is not None):

@@ -4,8 +4,8 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
+from jaxscvi.compiler.cpu_forms import exact_product, one_hot_product
 from jaxscvi.compiler.hashed_noise import fan_in_uniform
-from jaxscvi.compiler.products import exact_product, one_hot_product
 from jaxscvi.core.config import Config
 from jaxscvi.core.parts.likelihoods import LIKELIHOODS
 from jaxscvi.core.parts.networks import HiddenLayers

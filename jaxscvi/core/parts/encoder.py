@@ -32,7 +32,12 @@ class Inference:
             raise ValueError(f"The encoder must give n_latent + 1 columns, not shape {mean.shape}.")
         depth = self.library.depth(cells, context.statistics)
         library = self.library.posterior(mean[:, -1], log_variance[:, -1], depth)
-        return self.family(mean[:, :-1], jnp.exp(log_variance[:, :-1] / 2), *library, *more)
+        q = self.family(mean[:, :-1], jnp.exp(log_variance[:, :-1] / 2), *library, *more)
+        if q.z.event_shape != (self.n_latent,):
+            raise ValueError(
+                f"The posterior's z needs event shape ({self.n_latent},): use to_event."
+            )
+        return q
 
 
 class Encoder(nn.Module):
@@ -68,8 +73,6 @@ class ScviToolsEncoder(nn.Module):
         if config.library == "latent":
             network = Network(replace(config, n_layers=1), "encoder", 2, name="library")
             library = network(features, seen, train)
-        mean, log_variance = (
-            jnp.concatenate(parts, axis=1)
-            for parts in zip(jnp.split(z, 2, axis=1), jnp.split(library, 2, axis=1), strict=True)
-        )
+        halves = zip(jnp.split(z, 2, axis=1), jnp.split(library, 2, axis=1), strict=True)
+        mean, log_variance = map(jnp.hstack, halves)
         return mean, jnp.logaddexp(log_variance, jnp.log(LEAST_VARIANCE))

@@ -88,10 +88,7 @@ def _normal(out: Array, least_variance: float) -> dist.Normal:
 def label_statistics(n_labels: int, label: np.ndarray) -> dict[str, np.ndarray]:
     """The uniform `p(y)`, and weights that lift rare labels in the classifier's loss.
 
-    Parameters
-    ----------
-    label
-        The training cells' codes, of shape (cells,), with -1 for no label.
+    `label` has the training cells' codes, of shape (cells,), with -1 for no label.
     """
     sizes = np.bincount(label[label >= 0], minlength=n_labels)
     weights = 1 / np.sqrt(np.maximum(sizes, 1))

@@ -13,7 +13,7 @@ Statistics = dict[str, Any]
 
 
 class Library:
-    """One library for all cells, as in the paper's ablation. `rho` need not sum to 1."""
+    """The simplest kind, and the base of the others: one library for all cells, and any `rho`."""
 
     is_latent = False
 

@@ -67,7 +67,7 @@ class Queries:
     weights: Sequence[QueryWeights]
 
     def __call__(self, cells: Cells, n_cells: int, train: bool) -> Context:
-        context = self.reference(cells, n_cells, False)  # It keeps its batch statistics too.
+        context = self.reference(cells, n_cells, False)  # A reference never trains again.
         covariates, statistics = context.covariates, context.statistics
         for query in self.weights:
             borrowed = query.borrowed_levels(cells, n_cells)

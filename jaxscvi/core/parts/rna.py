@@ -1,15 +1,15 @@
 """RNA counts: what the encoder sees of them, and their distribution given `z` and the library."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
 
+from jaxscvi.compiler.cpu_forms import log1p
 from jaxscvi.compiler.hashed_noise import dropout
-from jaxscvi.compiler.logarithms import log1p
 from jaxscvi.core.cells import Cells, measured_counts, only_measured
 from jaxscvi.core.parts.context import Context
 from jaxscvi.core.parts.decoder import GeneOffsets
@@ -92,25 +92,15 @@ def standardised_logs(cells: Cells, context: Context, library: Library) -> Array
     return features if cells.measured is None else features / cells.measured.mean(1)[:, None]
 
 
-def plain_logs(cells: Cells, context: Context, library: Library) -> Array:
-    """What the encoder of scvi-tools sees."""
-    return jnp.log1p(measured_counts(cells))
+def unscaled(transform: Callable[[Array], Array], cells: Cells, *_: Any) -> Array:
+    """What the encoder of scvi-tools sees: the counts or their logarithms, whatever the depth."""
+    return transform(measured_counts(cells))
 
 
-def plain_counts(cells: Cells, context: Context, library: Library) -> Array:
-    """What it sees without `log_variational`."""
-    return measured_counts(cells)
-
-
-def learned_gate(offsets: GeneOffsets, logits: Array, context: Context) -> Array:
+def gate(offsets: GeneOffsets, logits: Array, context: Context) -> Array:
     """The logits of a forced zero: the decoder's, plus the effects of the covariates."""
     logits += offsets(context.covariates, context.learning_speeds, INITIAL_GATE_LOGIT)
     return context.adapt("gate", logits)
-
-
-def no_gate(offsets: GeneOffsets, logits: Array, context: Context) -> Array:
-    """No zero is forced."""
-    return jnp.array(-jnp.inf)
 
 
 def dispersion_by_gene(offsets: GeneOffsets, context: Context) -> Array:
@@ -125,6 +115,4 @@ def dispersion_by_batch(offsets: GeneOffsets, context: Context) -> Array:
     return jnp.exp(context.adapt("theta", log_theta))
 
 
-def no_dispersion(offsets: GeneOffsets, context: Context) -> Array:
-    """An infinite `theta`, which is the Poisson's."""
-    return jnp.array(jnp.inf)
+DISPERSIONS = {"gene": dispersion_by_gene, "gene-batch": dispersion_by_batch}

@@ -28,14 +28,8 @@ _IMPLEMENTED = {
     "batch_representation": ("one-hot",),
 }
 # The weights show these, or they do not touch the model.
-_HARMLESS = {
-    "use_observed_lib_size",
-    "deeply_inject_covariates",
-    "y_prior",
-    "extra_payload_autotune",
-    "registry",
-    "datamodule",
-}
+_HARMLESS = {"use_observed_lib_size", "deeply_inject_covariates", "y_prior"}
+_HARMLESS |= {"extra_payload_autotune", "registry", "datamodule"}
 
 
 def read(saved: dict[str, Any]) -> tuple[Schema, core.Config]:
