@@ -34,7 +34,7 @@ WITHOUT = {
     "one_hot_product": plain(cpu_forms.one_hot_product),
     "row_sums": plain(cpu_forms.row_sums),
     "hashed_noise": patch.object(hashed_noise, "_uniform", jax.random.uniform),
-    "compiler options": patch("jaxscvi.compiler.programs.tuned", lambda f, platform: jax.jit(f)),
+    "compiler options": patch("jaxscvi.compiler.programs.tuned", lambda f, *_, **__: jax.jit(f)),
 }
 
 

@@ -7,6 +7,7 @@ import pytest
 from scipy import special, stats
 
 from jaxscvi import SCANVI, SCVI, core, datasets, metrics
+from jaxscvi.compiler.programs import Program
 
 QUIET = {"enable_progress_bar": False}
 
@@ -78,7 +79,7 @@ def test_the_bound_and_the_estimate_of_the_prior_agree_with_brute_force():
     z, keys = np.array([[-1.0], [0.0], [0.7]], np.float32), jax.random.split(key, 20_000)
 
     def over_keys(method):
-        return jax.jit(jax.vmap(lambda key: vae.apply(variables, key, method=method)))(keys)
+        return Program(jax.vmap(lambda key: vae.apply(variables, key, method=method)))(keys)
 
     draws = vae.apply(variables, key, 400_000, method="sample_prior")[:, 0]
     density = np.log(stats.gaussian_kde(draws, 0.03)(z[:, 0]))

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from jaxscvi.compiler.cpu_forms import log, log1p, one_hot_product, row_sums
+from jaxscvi.compiler.programs import Program
 
 # About one float32 in a thousand, from the least normal one to the largest.
 POSITIVE = np.arange(0x00800000, 0x7F800000, 1009, dtype=np.int32).view(np.float32)
@@ -62,3 +63,13 @@ def test_other_platforms_get_the_plain_forms(monkeypatch):
     assert "bitcast" in lowered()
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     assert "bitcast" not in lowered()
+
+
+def test_a_program_gets_large_nested_sums_right():
+    """With its default options, jaxlib 0.10.2 does not."""
+
+    def nested(weights, x):
+        return weights[:, 0] - (weights * (x.sum(axis=-1)[..., None] + x - weights)).sum(axis=-1)
+
+    x = np.random.default_rng(0).normal(size=(20_000, 3, 3)).astype(np.float32)
+    np.testing.assert_allclose(Program(nested)(x[0], x), nested(x[0], x), atol=1e-4)

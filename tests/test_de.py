@@ -151,7 +151,7 @@ def test_an_unseen_gene_is_never_called_and_one_seen_in_one_group_is(adata, mode
         ({"groupby": "cell_type", "fdr_target": 5}, "fdr_target"),
         (
             {"groupby": "cell_type", "mode": "vanilla", "sample_key": "batch"},
-            "no notion of a sample",
+            "knows no samples",
         ),
         ({"groupby": "batch", "sample_key": "batch"}, "Too few samples.* 1 and 1"),
     ],

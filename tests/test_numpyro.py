@@ -99,7 +99,7 @@ def test_from_core_learns_the_callers_own_codes_and_scales(adata):
 
     with pytest.raises(ValueError, match="one to one"):
         SCVI.from_core(adata, vae, variables, cells._replace(batch=batch[::-1]), **keys)
-    with pytest.raises(ValueError, match="same order"):
+    with pytest.raises(ValueError, match="order the same"):
         SCVI.from_core(adata[:, ::-1], vae, variables, cells, **keys)
     with pytest.raises(ValueError, match="n_batches"):
         SCVI.from_core(adata, vae, variables, cells)

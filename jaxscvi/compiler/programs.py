@@ -8,7 +8,8 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 _CPU_OPTIONS = {
-    # YNNPACK is quick at matrix products, but slow at the step's reductions.
+    # YNNPACK is quick at matrix products, but slow at the step's sums. In jaxlib 0.10.2 it also
+    # gets some large sums wrong (jax issue 39103), so every program here is compiled this way.
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
     "xla_cpu_prefer_vector_width": 512,
     "xla_backend_optimization_level": 1,  # Higher levels compile for longer, to no gain.
@@ -16,42 +17,43 @@ _CPU_OPTIONS = {
 
 
 @functools.cache
-def tuned(
-    function: Callable[..., Any], platform: str, outputs: Any = None, donated: str | None = None
-) -> Callable[..., Any]:
-    """`function`, jitted with the options that suit `platform`, and a sharding of `outputs`.
-
-    The argument named `donated` gives its memory to the results.
-    """
+def tuned(function: Callable[..., Any], platform: str, **jit_options: Any) -> Callable[..., Any]:
+    """``jax.jit(function, **jit_options)``, with the compiler options that suit `platform`."""
     options = _CPU_OPTIONS if platform == "cpu" else None
     try:
         jax.jit(lambda: 0, compiler_options=options)()
     except jax.errors.JaxRuntimeError:  # XLA renames its options from time to time.
         options = None
-    return jax.jit(
-        function, out_shardings=outputs, donate_argnames=donated, compiler_options=options
-    )
+    return jax.jit(function, compiler_options=options, **jit_options)
 
 
 class Program:
     """A jitted `function` that is `tuned` whenever it is not part of a larger program.
 
-    `jit` itself refuses compiler options there. `prepare` checks the arguments on the host first.
+    `jit` itself refuses compiler options there. `prepare` checks the arguments on the host first,
+    and `static` names those that are no arrays.
     """
 
-    def __init__(self, function: Callable[..., Any], prepare: Callable[..., tuple]) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        prepare: Callable[..., tuple] | None = None,
+        static: tuple[str, ...] = (),
+    ) -> None:
         functools.update_wrapper(self, function)
-        self._function, self._prepare, self._nested = function, prepare, jax.jit(function)
+        self._prepare, self._nested = prepare, jax.jit(function, static_argnames=static)
+        self._tuned = functools.partial(tuned, function, static_argnames=static)
         self.lower, self.trace = self._nested.lower, self._nested.trace  # For `jax.export`.
 
     def __call__(self, *positional: Any, **named: Any) -> Any:
-        arguments = self._prepare(*positional, **named)
+        if self._prepare:
+            positional, named = self._prepare(*positional, **named), {}
         # Inside `jit`, even a new constant is a tracer.
-        leaves = [*jax.tree.leaves(arguments), jax.device_put(0.0)]
+        leaves = [*jax.tree.leaves((positional, named)), jax.device_put(0.0)]
         if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
-            return self._nested(*arguments)
+            return self._nested(*positional, **named)
         first = next(leaf for leaf in leaves if isinstance(leaf, jax.Array))
-        return tuned(self._function, next(iter(first.devices())).platform)(*arguments)
+        return self._tuned(next(iter(first.devices())).platform)(*positional, **named)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__dict__.get("_nested"), name)

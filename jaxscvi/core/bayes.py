@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxscvi.compiler.programs import Program
 from jaxscvi.core.cells import Cells
 from jaxscvi.core.outputs import decode, rho_under_batches
 from jaxscvi.core.posterior import Posterior
@@ -25,7 +26,7 @@ class BayesFactors(NamedTuple):
     mean_b: Array
 
 
-@partial(jax.jit, static_argnames=("vae", "n_pairs", "batch_correction"))
+@partial(Program, static=("vae", "n_pairs", "batch_correction"))
 def bayes_factors(
     vae: VAE,
     variables: Variables,

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxscvi.compiler.cpu_forms import log1p
+from jaxscvi.compiler.programs import Program
 
 _LARGEST_LFC = 10.0
 _STEP = 0.02
@@ -89,7 +90,7 @@ def _fit_prior_weights(marginals: Array, seen: Array) -> Array:
     return jax.lax.fori_loop(0, 300, update, jnp.array([0.7] + [0.05] * len(_PRIOR_WIDTHS)))
 
 
-@jax.jit
+@Program
 def fold_changes(evidence: Evidence, delta: float = 0.25) -> FoldChanges:
     """Shrink every gene's log2 fold change under a prior that is fitted to all of them.
 

@@ -11,7 +11,6 @@ import pandas as pd
 from scipy.special import expit
 
 from jaxscvi import core
-from jaxscvi.compiler.programs import tuned
 from jaxscvi.core.statistics import indicator
 from jaxscvi.data.columns import read_labels
 from jaxscvi.data.schema import Schema
@@ -21,7 +20,6 @@ from jaxscvi.de.groups import Comparison, Grouping
 from jaxscvi.de.samples import by_sample
 from jaxscvi.de.sums import Sums, sum_pseudobulks
 from jaxscvi.evaluate.evaluator import Evaluator
-from jaxscvi.support import device
 from jaxscvi.support.messages import logger, require_between, require_choice, require_whole, some
 
 Columns = dict[str, np.ndarray]
@@ -124,11 +122,10 @@ def calls(proba_not_de: np.ndarray, fdr_target: float) -> np.ndarray:
 
 def _change(study: _Study) -> Iterator[Columns]:
     distinct, pseudobulk_of_cell = np.unique(np.stack(study.cells), axis=1, return_inverse=True)
-    fold_changes = tuned(core.fold_changes, device.current().platform)
     sums = sum_pseudobulks(study.evaluator, pseudobulk_of_cell.ravel())
     for comparison in study.comparisons:
         found, tested = _evidence(study, comparison, Pseudobulks(*distinct), sums)
-        changes = fold_changes(jax.tree.map(np.float32, found), float(study.test.delta))
+        changes = core.fold_changes(jax.tree.map(np.float32, found), float(study.test.delta))
         columns = {name: np.asarray(values, float) for name, values in changes._asdict().items()}
         proba_de, proba_not_de = columns.pop("proba_de"), columns.pop("proba_not_de")
         # Of two probabilities that sum to 1, the smaller has the more digits.

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxscvi import core
+from jaxscvi.compiler.programs import Program
 from jaxscvi.data.dataset import Dataset
 from jaxscvi.support import device, progress
 
@@ -91,7 +92,7 @@ class Evaluator(NamedTuple):
         return self.data.dense(self.rows)
 
 
-@partial(jax.jit, static_argnames=("function", "options", "vae"))
+@partial(Program, static=("function", "options", "vae"))
 def _apply(
     function: Any, options: tuple, vae: core.VAE, variables: Any, key: Any, rows: Any, cells: Any
 ) -> Any:

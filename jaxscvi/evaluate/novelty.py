@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxscvi.compiler.programs import Program
 from jaxscvi.core.cells import Cells, only_measured
 from jaxscvi.core.outputs import encode, zero_probabilities
 from jaxscvi.core.vae import VAE, Variables
@@ -43,7 +44,7 @@ def _surprises(vae: VAE, variables: Variables, key: Array, cells: Cells) -> tupl
     return z, -log_prior, excess / jnp.sqrt((zero * (1 - zero) * log_odds**2).sum(axis=1) + 1e-12)
 
 
-@partial(jax.jit, static_argnames="vae")
+@partial(Program, static=("vae",))
 def _surprises_of_prior(vae: VAE, variables: Variables, key: Array, cells: Cells) -> Array:
     prior, (draw_key, density_key) = vae.model_at(variables).prior, jax.random.split(key)
     return -prior.log_prob(density_key, prior.sample(draw_key, cells.n_cells, cells), cells)

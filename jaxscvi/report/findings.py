@@ -3,12 +3,12 @@
 import math
 from typing import NamedTuple
 
-import jax
 import numpy as np
 import pandas as pd
 from sklearn.neighbors import NearestNeighbors
 
 from jaxscvi import core
+from jaxscvi.compiler.programs import Program
 from jaxscvi.support.messages import some
 
 
@@ -95,7 +95,7 @@ def depth(vae: core.VAE, variables: core.Variables, cells: core.Cells) -> Findin
     halved = cells._replace(counts=counts.astype(np.float32))
     if cells.size_factor is not None:
         halved = halved._replace(size_factor=cells.size_factor / 2)
-    encode = jax.jit(core.encode, static_argnums=0)
+    encode = Program(core.encode, static=("vae",))
     z, moved = (np.asarray(encode(vae, variables, c).z_loc) for c in (cells, halved))
     shift = np.linalg.norm((moved - z).mean(axis=0)) / max(np.sqrt(z.var(axis=0).sum()), 1e-9)
     text = f"Halving every cell's counts shifts the embedding by {shift:.0%} of its spread."

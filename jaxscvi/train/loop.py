@@ -171,7 +171,8 @@ def _finite_scans(
 
     A state's `optimizer_state` lasts only until the next scan, which updates it in place.
     """
-    run_scan = tuned(_checked_scan, placement.platform, placement.whole, "optimizer_state")
+    options = {"out_shardings": placement.whole, "donate_argnames": "optimizer_state"}
+    run_scan = tuned(_checked_scan, placement.platform, **options)
     state, scan = placement.replicate(state), next(scans, None)
     while scan is not None:
         first_step = int(state.step)
