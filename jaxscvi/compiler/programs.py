@@ -41,8 +41,8 @@ class Program:
         static: tuple[str, ...] = (),
     ) -> None:
         functools.update_wrapper(self, function)
-        self._prepare, self._nested = prepare, jax.jit(function, static_argnames=static)
-        self._tuned = functools.partial(tuned, function, static_argnames=static)
+        self._function, self._prepare, self._static = function, prepare, static
+        self._nested = jax.jit(function, static_argnames=static)
         self.lower, self.trace = self._nested.lower, self._nested.trace  # For `jax.export`.
 
     def __call__(self, *positional: Any, **named: Any) -> Any:
@@ -53,7 +53,8 @@ class Program:
         if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
             return self._nested(*positional, **named)
         first = next(leaf for leaf in leaves if isinstance(leaf, jax.Array))
-        return self._tuned(next(iter(first.devices())).platform)(*positional, **named)
+        platform = next(iter(first.devices())).platform
+        return tuned(self._function, platform, static_argnames=self._static)(*positional, **named)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__dict__.get("_nested"), name)
