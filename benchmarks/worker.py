@@ -93,6 +93,14 @@ def fit(job: dict) -> dict:
     return result
 
 
+def embed(job: dict) -> dict:
+    """Train on all the cells, and save their embedding."""
+    model = make(job, anndata.read_h5ad(job["file"]), **job.get("options", {}))
+    model.train(train_size=1.0, enable_progress_bar=False)
+    np.save(job["to"], model.get_latent_representation())
+    return {}
+
+
 def atlas(job: dict) -> dict:
     """Train on a large file with the library's defaults, embed it, and score the real cells."""
     source = job["file"]
@@ -267,7 +275,7 @@ def our_step(job: dict, adata: anndata.AnnData, **parts: Any) -> float:
     from jaxscvi.train.plan import Plan
 
     model = make(job, adata, **parts)
-    plan = Plan(max_epochs=5, batch_size=STEP_CELLS, enable_progress_bar=False)
+    plan = Plan(n_epochs=5, batch_size=STEP_CELLS, enable_progress_bar=False)
     data, rows = model.schema.encode(adata), np.arange(adata.n_obs)
     run = loop.run(model.vae, None, data, rows, plan, seed=0, epochs_done=0)
     ends: dict[int, float] = {}
@@ -307,7 +315,6 @@ def environment(library: str) -> dict:
 
 if __name__ == "__main__":
     job = json.loads(sys.argv[1])
-    result = {"fit": fit, "step": step, "atlas": atlas, "outputs": outputs, "annotate": annotate}[
-        job["task"]
-    ](job)
+    tasks = {task.__name__: task for task in (fit, step, embed, atlas, outputs, annotate)}
+    result = tasks[job["task"]](job)
     print(json.dumps(result | {"environment": environment(job["library"])}, default=float))

@@ -2,6 +2,7 @@ import logging
 import os
 import shutil
 import tempfile
+from pathlib import Path
 
 import anndata
 import jax
@@ -22,6 +23,14 @@ def pytest_configure(config):
         config.add_cleanup(lambda: shutil.rmtree(folder))
 
 
+@pytest.fixture(autouse=True)
+def room_for_programs():
+    """Each compiled program maps memory, and Linux lets a process have 65,530 such maps."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
+        jax.clear_caches()
+
+
 @pytest.fixture(scope="session")
 def simulated():
     return datasets.simulate()
@@ -36,6 +45,14 @@ def adata(simulated):
 def model(simulated):
     """Trained with the defaults. Tests must not change it."""
     model = SCVI(simulated.copy(), batch_key="batch")
+    model.train(enable_progress_bar=False)
+    return model
+
+
+@pytest.fixture(scope="session")
+def paper(simulated):
+    """As `model`, with the paper's prior and loss."""
+    model = SCVI(simulated.copy(), batch_key="batch", preset="paper")
     model.train(enable_progress_bar=False)
     return model
 

@@ -5,6 +5,7 @@ import numpyro.distributions as dist
 import optax
 import pytest
 from scipy import special, stats
+from sklearn.naive_bayes import MultinomialNB
 
 from jaxscvi import SCANVI, SCVI, core, datasets, metrics
 from jaxscvi.compiler.programs import Program
@@ -118,6 +119,20 @@ def test_a_query_is_labelled_and_a_type_that_the_reference_lacks_stands_out(mapp
     unlike = (mapped.get_novelty() > 0).groupby(truth, observed=True).mean()
     assert unlike["type3"] > 0.6
     assert unlike.drop("type3").max() < 0.15
+
+
+def test_a_very_shallow_query_is_labelled_as_well_as_by_naive_bayes(mapped, reference, query):
+    query = query[query.obs.cell_type != "type3"].copy()
+    query.X = np.random.default_rng(0).binomial(query.X.toarray().astype(int), 0.02)
+    query = query[query.X.sum(axis=1) > 0].copy()
+    labelled = reference[reference.obs.label != "Unknown"]
+    plain = MultinomialNB().fit(labelled.X, labelled.obs.label).score(query.X, query.obs.cell_type)
+    cells = core.Cells(query.X, batch=np.full(len(query), 2))
+    found = np.asarray(core.label_probabilities(mapped.vae, mapped.variables, cells))
+    accuracy = (np.array(mapped.schema.labels)[found.argmax(axis=1)] == query.obs.cell_type).mean()
+    assert accuracy > plain - 0.03
+    assert found.max(axis=1).mean() == pytest.approx(accuracy, abs=0.1)
+    np.testing.assert_allclose(found.sum(axis=1), 1, rtol=1e-5)
 
 
 def test_a_cell_with_no_counts_gets_no_label(mapped, query):

@@ -27,12 +27,12 @@ def test_importing_the_core_loads_neither_pandas_nor_anndata():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
-def test_elbo_terms_match_scipy(model):
-    cells = model.get_cells(indices=range(20))
-    terms = model.vae.apply(model.variables, KEY, cells)
+def test_elbo_terms_match_scipy(paper):
+    cells = paper.get_cells(indices=range(20))
+    terms = paper.vae.apply(paper.variables, KEY, cells)
     q = jax.tree.map(np.float64, terms.posterior)
     z, library = terms.posterior.sample(KEY)
-    rho, theta, gate = map(np.float64, core.decode(model.vae, model.variables, z, cells))
+    rho, theta, gate = map(np.float64, core.decode(paper.vae, paper.variables, z, cells))
     np.testing.assert_allclose(rho.sum(1), 1, rtol=1e-5)
 
     count = stats.nbinom.pmf(
@@ -49,7 +49,7 @@ def test_elbo_terms_match_scipy(model):
         )
 
     np.testing.assert_allclose(terms.kl_z, kl(q.z_loc, q.z_scale, 0, 1).sum(1), rtol=1e-4)
-    everyone = model.get_cells()
+    everyone = paper.get_cells()
     totals = [np.log(everyone.counts[everyone.batch == b].sum(1)) for b in cells.batch]
     expected = kl(
         q.library_loc, q.library_scale, *np.array([(t.mean(), t.std()) for t in totals]).T
@@ -65,9 +65,14 @@ def test_marginal_likelihood_matches_quadrature(adata, train):
     joint = (
         model.vae.count_distribution(decoded, copies.counts.sum(1)).log_prob(copies.counts).sum(1)
     )
-    expected = special.logsumexp(joint + stats.norm.logpdf(z)) + np.log(z[1] - z[0])
+    prior = model.vae.apply(model.variables, method="z_prior")
+    normals = prior.component_distribution.base_dist
+    density = stats.norm.pdf(z[:, None], normals.loc[:, 0], normals.scale[:, 0])
+    density = density @ np.asarray(prior.mixing_distribution.probs)
+    expected = special.logsumexp(joint, b=density * (z[1] - z[0]))
     found = core.marginal_log_likelihood(model.vae, model.variables, KEY, cell, 5000)
     assert found[0] == pytest.approx(expected, abs=0.1)
+    assert core.elbo(model.vae, model.variables, KEY, cell, 2000)[0] < expected
 
 
 def test_the_epoch_loop_is_the_step_and_the_step_traces_once(model):
@@ -85,9 +90,9 @@ def test_the_epoch_loop_is_the_step_and_the_step_traces_once(model):
     np.testing.assert_allclose(infos.loss, losses, rtol=1e-5)
 
 
-def test_kl_warm_up_and_penalties_enter_the_loss_but_not_the_elbo(model):
-    state = fresh_state(model, optax.sgd(0.0), kl_warmup_steps=4, penalties=[lambda *_: 7.0])
-    _, info = core.train_epoch(state, model.get_cells(), np.arange(160).reshape(5, 32))
+def test_kl_warm_up_and_penalties_enter_the_loss_but_not_the_elbo(paper):
+    state = fresh_state(paper, optax.sgd(0.0), kl_warmup_steps=4, penalties=[lambda *_: 7.0])
+    _, info = core.train_epoch(state, paper.get_cells(), np.arange(160).reshape(5, 32))
     weight = (info.loss - 7 + info.reconstruction - info.kl_library) / info.kl_z
     np.testing.assert_allclose(weight, [0.25, 0.5, 0.75, 1, 1], atol=1e-3)
     np.testing.assert_allclose(
@@ -178,7 +183,7 @@ def test_mmd_pulls_batches_together(adata):
     adata.obs["batch"] = (adata.obs.cell_type == "type0") ^ (np.arange(600) % 5 == 0)
 
     def gap(**options):
-        model = SCVI(adata, batch_key="batch")
+        model = SCVI(adata, batch_key="batch", preset="paper")
         model.train(30, enable_progress_bar=False, **options)
         z = model.get_latent_representation()
         return np.linalg.norm(z[adata.obs.batch].mean(0) - z[~adata.obs.batch].mean(0))

@@ -37,7 +37,7 @@ def test_predictive_draws_from_the_prior_and_the_posterior(model, program):
     blank = cells._replace(counts=None)
     prior = Predictive(program[0], num_samples=3)(KEY, blank)
     assert {k: v.shape for k, v in prior.items()} == {
-        "z": (3, 600, 10),
+        "z": (3, 600, 20),
         "library": (3, 600),
         "x": (3, 600, 100),
     }
@@ -56,7 +56,7 @@ def test_log_likelihood_is_the_reconstruction_term(model, program):
 
 def test_condition_scope_and_render(model, program):
     cells = model.get_cells(indices=range(4))
-    fixed = handlers.condition(program[0], {"z": np.ones((4, 10))})
+    fixed = handlers.condition(program[0], {"z": np.ones((4, 20))})
     sites = handlers.trace(handlers.seed(handlers.scope(fixed, "rna"), 0)).get_trace(cells)
     assert set(sites) == {"rna/scvi_params", "rna/cells", "rna/z", "rna/library", "rna/x"}
     np.testing.assert_array_equal(sites["rna/z"]["value"], 1)

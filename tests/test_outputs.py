@@ -145,7 +145,7 @@ def test_the_marginal_likelihood_lies_just_above_the_elbo(model):
 
 def test_prior_cells_take_the_batch_and_seed_asked(model):
     first, again, other = (model.prior_predictive_sample(50, "batch1", seed) for seed in (0, 0, 1))
-    assert set(first.obs.batch) == {"batch1"} and first.obsm["z"].shape == (50, 10)
+    assert set(first.obs.batch) == {"batch1"} and first.obsm["z"].shape == (50, 20)
     assert np.array_equal(first.X, again.X) and not np.array_equal(first.X, other.X)
 
 

@@ -208,9 +208,9 @@ def test_a_prior_can_depend_on_the_donor(adata, tmp_path):
 
 
 def test_scanvi_refuses_another_prior_in_the_core_too(adata):
-    with pytest.raises(ValueError, match="prior of its own"):
+    with pytest.raises(ValueError, match="each give z a prior"):
         core.VAE(core.Config(10, n_labels=2), prior=core.StandardNormal(10))
-    with pytest.raises(ValueError, match="prior of its own"):
+    with pytest.raises(ValueError, match="each give z a prior"):
         SCANVI(adata, labels_key="cell_type", prior=core.StandardNormal(10))
 
 
@@ -236,22 +236,22 @@ def test_a_posterior_with_a_full_covariance(adata, tmp_path):
     assert SCVI.load(tmp_path, adata, posterior=FullCovariance()).get_elbo() == model.get_elbo()
 
 
-def test_an_importance_weighted_objective_is_the_tighter_bound(adata, model):
-    trained = SCVI(adata, batch_key="batch")
+def test_an_importance_weighted_objective_is_the_tighter_bound(adata, paper):
+    trained = SCVI(adata, batch_key="batch", preset="paper")
     trained.train(objective=importance_weighted, **QUIET)
     history = trained.history
     assert 0 < history["elbo_train"].iloc[-1, 0] - history["train_loss"].iloc[-1, 0] < 10
-    assert trained.get_marginal_ll(n_mc_samples=50) > model.get_marginal_ll(n_mc_samples=50) - 1
+    assert trained.get_marginal_ll(n_mc_samples=50) > paper.get_marginal_ll(n_mc_samples=50) - 1
     # It rewards a wider posterior than the ELBO does.
-    variances = [m.get_latent_representation(return_dist=True)[1] for m in (trained, model)]
+    variances = [m.get_latent_representation(return_dist=True)[1] for m in (trained, paper)]
     assert variances[0].min(axis=1).mean() > variances[1].min(axis=1).mean()
 
 
-def test_a_log_weight_matches_scipy(model):
-    cells, parts = model.get_cells(indices=range(9)), model.vae.model_at(model.variables)
+def test_a_log_weight_matches_scipy(paper):
+    cells, parts = paper.get_cells(indices=range(9)), paper.vae.model_at(paper.variables)
     q, terms = parts.encode(cells), parts.elbo_terms(KEY, cells)
     z, library = q.sample(KEY)
-    prior = model.vae.apply(model.variables, cells, method="library_prior")
+    prior = paper.vae.apply(paper.variables, cells, method="library_prior")
     expected = terms.reconstruction + stats.norm.logpdf(z).sum(1)
     expected -= stats.norm.logpdf(z, q.z_loc, q.z_scale).sum(1)
     expected += stats.lognorm.logpdf(library, prior.scale, scale=np.exp(prior.loc))
@@ -259,10 +259,10 @@ def test_a_log_weight_matches_scipy(model):
     np.testing.assert_allclose(parts.log_weight(KEY, q, cells), expected, rtol=1e-5)
 
 
-def test_penalties_get_the_step_and_keys_of_their_own(model):
+def test_penalties_get_the_step_and_keys_of_their_own(paper):
     def added(*penalties):
-        state = core.init(model.vae, KEY, model.variables, optax.sgd(0.0), penalties=penalties)
-        _, info = core.train_epoch(state, model.get_cells(), np.zeros((50, 8), int))
+        state = core.init(paper.vae, KEY, paper.variables, optax.sgd(0.0), penalties=penalties)
+        _, info = core.train_epoch(state, paper.get_cells(), np.zeros((50, 8), int))
         return info.loss + info.elbo
 
     def noise(params, terms, cells, key):
@@ -349,7 +349,7 @@ def test_a_checkpoint_knows_the_parts_and_the_objective(adata, tmp_path):
     SCVI(adata, batch_key="batch").train(2, **options)
     first, second = (
         {"penalties": [lambda p, terms, c, w=w: terms.z @ w], "checkpoint_dir": tmp_path / "own"}
-        for w in (np.zeros(10, "f4"), np.ones(10, "f4"))
+        for w in (np.zeros(20, "f4"), np.ones(20, "f4"))
     )
     SCVI(adata, batch_key="batch").train(2, **first, **QUIET)
     with pytest.raises(ValueError, match="differs in its settings"):
@@ -409,10 +409,10 @@ def test_a_saved_model_knows_the_settings_of_its_parts(adata, train, tmp_path):
         SCVI.load(tmp_path, prior=Scaled(1.0))
 
 
-def test_a_loss_keeps_its_own_arguments_and_cannot_move_the_batch_statistics(model):
+def test_a_loss_keeps_its_own_arguments_and_cannot_move_the_batch_statistics(paper):
     def step(**losses):
-        state = core.init(model.vae, KEY, model.variables, optax.sgd(0.0), **losses)
-        return core.train_step(state, model.get_cells(indices=range(32)))
+        state = core.init(paper.vae, KEY, paper.variables, optax.sgd(0.0), **losses)
+        return core.train_step(state, paper.get_cells(indices=range(32)))
 
     def encoding(model, terms, cells, step=3.0):
         return step

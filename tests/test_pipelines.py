@@ -80,9 +80,9 @@ def test_sparse_counts_made_inside_jit_or_given_to_numpyro(model, state, shallow
     assert bound(cells) == pytest.approx(bound(shallow), rel=1e-5)
 
 
-def test_a_penalty_sees_dense_counts(model, shallow):
+def test_a_penalty_sees_dense_counts(paper, shallow):
     penalties = [lambda params, terms, cells: cells.counts.sum(axis=1)]
-    state = core.init(model.vae, KEY, model.variables, OPTIMIZER, penalties=penalties)
+    state = core.init(paper.vae, KEY, paper.variables, OPTIMIZER, penalties=penalties)
     _, info = core.train_epoch(
         state, shallow._replace(counts=sparse.csr_array(shallow.counts)), ORDER
     )

@@ -21,7 +21,7 @@ def test_a_good_fit_is_quiet_and_names_stay_text(adata, tmp_path):
     model = SCVI(adata, batch_key=MARKUP)
     model.train(train_size=0.9, **QUIET)
     found = model.report(tmp_path / "report.html", label_key="cell_type")
-    assert [finding.ok for finding in found] == [True] * 5
+    assert [finding.ok for finding in found] == [True] * 6
     page = (tmp_path / "report.html").read_text()
     assert "&lt;img src=x" in page
     assert not re.search(r'<script|<img src=x|(src|href)="(?!data:)|url\(|@import', page)

@@ -4,9 +4,9 @@ import importlib.util
 from collections.abc import Iterator
 from functools import partial
 
-import anndata
 import numpy as np
 import pandas as pd
+from embedding_scores import scib
 from scipy.spatial.distance import cdist, pdist
 from scipy.stats import spearmanr
 from sklearn.cluster import KMeans
@@ -19,7 +19,7 @@ from reproduction.fits import CONTRASTS, Fits
 
 Rows = Iterator[tuple[str, str, float]]
 PAPER_RECIPE = {
-    "options": {"dropout_rate": 0.1, "input_dropout_rate": 0.0},
+    "options": {"preset": "paper", "dropout_rate": 0.1, "input_dropout_rate": 0.0},
     "train": {"max_epochs": 250, "batch_size": 128, "n_epochs_kl_warmup": 100},
     "adam": {"learning_rate": 1e-3, "eps": 0.01},
 }
@@ -28,7 +28,7 @@ VARIANTS = {
     "no library": {"options": {"use_library": False}},
     "no batch input": {"batch_key": None},
     "NB": {"options": {"gene_likelihood": "nb"}},
-    **{f"{n} dimensions": {"options": {"n_latent": n}} for n in (5, 20)},
+    **{f"{n} dimensions": {"options": {"n_latent": n}} for n in (5, 10)},
     "paper's recipe": PAPER_RECIPE,
     **{f"seed {seed}": {"seed": seed} for seed in range(1, 5)},
 }
@@ -125,33 +125,9 @@ def integration(fits: Fits) -> Rows:
         entropy = metrics.batch_mixing_entropy(z, adata.obs.batch, n_cells=None)
         yield "Entropy of batch mixing ↑, pbmc", method, entropy
         yield "Recall of types by 15 neighbours ↑, pbmc", method, _recall(z, adata.obs.cell_type)
-        scores = fits.kept(method, "pbmc scib", partial(_scib, adata, z, found["PCA"]))
+        scores = fits.kept(method, "pbmc scib", partial(scib, adata.obs, z, found["PCA"]))
         for name, value in scores.items():
             yield f"scib-metrics {name.lower()} ↑, pbmc", method, value
-
-
-def _scib(adata: anndata.AnnData, z: np.ndarray, unintegrated: np.ndarray) -> dict:
-    from scib_metrics.benchmark import Benchmarker
-    from scib_metrics.nearest_neighbors import NeighborsResults
-    from sklearn.neighbors import NearestNeighbors
-
-    def exact(points: np.ndarray, k: int) -> NeighborsResults:
-        distances, indices = NearestNeighbors(n_neighbors=k).fit(points).kneighbors(points)
-        return NeighborsResults(indices=indices, distances=distances)
-
-    cells = anndata.AnnData(z, adata.obs.copy(), obsm={"z": z, "before": unintegrated})
-    scorer = Benchmarker(
-        cells,
-        "batch",
-        "cell_type",
-        ["z"],
-        pre_integrated_embedding_obsm_key="before",
-        progress_bar=False,
-    )
-    scorer.prepare(neighbor_computer=exact)
-    scorer.benchmark()
-    results = scorer.get_results(min_max_scale=False).loc["z"]
-    return {name: float(results[name]) for name in ("Bio conservation", "Batch correction")}
 
 
 def quality(fits: Fits) -> pd.DataFrame:

@@ -55,8 +55,19 @@ def parser() -> argparse.ArgumentParser:
     add("--labels-key", metavar="K", help="learn this column's labels too, for jaxscvi annotate")
     add("--unlabeled", metavar="V", default="Unknown", help="its value for no label (Unknown)")
     add("--n-genes", metavar="N", type=_positive, help="variable genes (2000, if over 4000)")
-    add("--n-latent", metavar="N", type=_positive, default=10, help="the embedding's size (10)")
-    add("--max-epochs", metavar="N", type=_positive, help="by default from the size of the data")
+    add(
+        "--preset",
+        choices=("integration", "paper"),
+        help="paper is the paper's model",
+    )
+    add(
+        "--n-latent",
+        metavar="N",
+        type=_positive,
+        help="the embedding's size (20)",
+    )
+    add("--n-epochs", metavar="N", type=_positive, help="by default from the size of the data")
+    add("--max-epochs", metavar="N", type=_positive, help="fewer run if more would overfit")
     add("--seed", metavar="N", type=int, default=0, help="fixes every random choice (0)")
     command("embed", "embed cells with a saved model, adapting it to any new batches")
     add = command("de", "test genes between groups of cells with a saved model")

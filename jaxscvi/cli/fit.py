@@ -134,14 +134,15 @@ def _genes(
 
 def _trained(cells: Source, batch_key: str | None, arguments: argparse.Namespace) -> BaseModel:
     data = {"layer": arguments.layer, "check_counts": not arguments.no_check_counts}
-    size, seed = arguments.n_latent, arguments.seed
-    model: Any = SCVI(cells, batch_key=batch_key, n_latent=size, seed=seed, **data)
+    chosen = {name: getattr(arguments, name) for name in ("preset", "n_latent", "seed")}
+    model: Any = SCVI(cells, batch_key=batch_key, **chosen, **data)
     n_cells = np.count_nonzero(model.get_total_counts())
     if n_cells < 3:
         raise ValueError(f"Only {n_cells} cell(s) have counts, and a fit needs at least 3.")
     held_out = min(0.1, _MOST_HELD_OUT / n_cells)
     logger.info("%.2g%% of the cells are held out of training, to check the fit.", 100 * held_out)
-    options = {"max_epochs": arguments.max_epochs, "train_size": 1 - held_out}
+    options = {name: getattr(arguments, name) for name in ("max_epochs", "n_epochs")}
+    options["train_size"] = 1 - held_out
     steps.train(model, **options)
     if arguments.labels_key is not None:
         model = SCANVI.from_scvi_model(model, arguments.unlabeled, arguments.labels_key)

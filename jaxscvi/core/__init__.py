@@ -4,7 +4,8 @@ from jaxscvi.core.bayes import BayesFactors, bayes_factors
 from jaxscvi.core.cells import Cells
 from jaxscvi.core.change import Evidence, FoldChanges, fold_changes
 from jaxscvi.core.config import Config
-from jaxscvi.core.losses import MMD, Penalty, negative_elbo
+from jaxscvi.core.labelling import label_probabilities
+from jaxscvi.core.losses import MMD, Contrast, Penalty, negative_elbo
 from jaxscvi.core.numpyro_model import cell_plate, guide, model
 from jaxscvi.core.outputs import (
     count_moments,
@@ -13,7 +14,6 @@ from jaxscvi.core.outputs import (
     encode,
     expression,
     fitted_distributions,
-    label_probabilities,
     likelihood_parameters,
     marginal_log_likelihood,
     posterior_predictive,
@@ -25,10 +25,15 @@ from jaxscvi.core.parts.context import Context
 from jaxscvi.core.parts.decoder import Decoder
 from jaxscvi.core.parts.encoder import Encoder
 from jaxscvi.core.parts.modality import Modality
-from jaxscvi.core.parts.priors import Prior, StandardNormal
+from jaxscvi.core.parts.priors import NormalMixture, Prior, StandardNormal
 from jaxscvi.core.parts.rna import Decoded
 from jaxscvi.core.posterior import Posterior
-from jaxscvi.core.recipe import default_batch_size, default_epochs, default_optimizer
+from jaxscvi.core.recipe import (
+    default_batch_size,
+    default_epochs,
+    default_optimizer,
+    integration_options,
+)
 from jaxscvi.core.statistics import summarise
 from jaxscvi.core.step import StepInfo, TrainState, init, train_epoch, train_step
 from jaxscvi.core.vae import VAE, Variables
@@ -38,12 +43,12 @@ from jaxscvi.core.variational_model import ElboTerms, Model
 __all__ = [  # noqa: RUF022
     # The model and its parts
     "Cells", "Config", "VAE", "Model", "Modality", "Context", "Prior", "StandardNormal", "Encoder",
-    "Decoder", "Posterior", "Decoded", "ElboTerms",
+    "Decoder", "Posterior", "Decoded", "ElboTerms", "NormalMixture", "integration_options",
     # Its variables
     "Variables", "summarise", "init_variables", "extend_variables", "check_variables",
     # Training
     "init", "train_step", "train_epoch", "TrainState", "StepInfo", "Penalty", "negative_elbo",
-    "MMD", "default_optimizer", "default_epochs", "default_batch_size",
+    "Contrast", "MMD", "default_optimizer", "default_epochs", "default_batch_size",
     # Outputs
     "encode", "decode", "sample_posterior", "expression", "elbo", "marginal_log_likelihood",
     "fitted_distributions", "likelihood_parameters", "count_moments", "zero_probabilities",

@@ -1,5 +1,6 @@
 """The model's sizes and options."""
 
+import math
 from dataclasses import dataclass
 
 from jaxscvi.core.parts.libraries import LIBRARIES
@@ -11,7 +12,9 @@ NORM_PLACES = ("encoder", "decoder", "both", "none")
 
 @dataclass(frozen=True)
 class Config:
-    """Everything that fixes the model's shape. It is hashable, so `jit` takes it as static.
+    """The model's sizes and options, by default the paper's. `jit` takes it as static.
+
+    `integration_options` gives those of the model that `SCVI` trains by default.
 
     Parameters
     ----------
@@ -36,6 +39,12 @@ class Config:
         Where to normalise hidden layers: "encoder", "decoder", "both" or "none".
     encode_covariates
         Whether the encoder sees the batch and the covariates too.
+    n_components
+        If not 0, the prior on `z` is a learned mixture of this many normals.
+    contrast_weight
+        If not 0, training adds `Contrast` with this weight to the loss.
+    skip_connections
+        Whether each hidden layer after the first adds to its input, in place of replacing it.
     covariate_rank
         If given, the covariates' learned effects on genes share this many patterns, so that
         thousands of batches stay cheap.
@@ -69,12 +78,17 @@ class Config:
     earlier_levels: tuple[tuple[int, ...], ...] = ()
     scvi_tools_encoder: bool = False
     log_variational: bool = True
+    n_components: int = 0
+    contrast_weight: float = 0.0
+    skip_connections: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "n_categories", tuple(self.n_categories))
         object.__setattr__(self, "earlier_levels", tuple(map(tuple, self.earlier_levels)))
         for name in ("n_genes", "n_batches", "n_hidden", "n_latent", "n_layers"):
             require_whole(name, getattr(self, name))
+        require_whole("n_components", self.n_components, 0)
+        require_between("contrast_weight", self.contrast_weight, 0, math.inf, "[)")
         require_between("dropout_rate", self.dropout_rate, 0, 1, "[)")
         require_between("input_dropout_rate", self.input_dropout_rate, 0, 1, "[)")
         require_choice("gene_likelihood", self.gene_likelihood, LIKELIHOODS)

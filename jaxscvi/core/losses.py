@@ -5,11 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxscvi.core.cells import Cells
-from jaxscvi.core.variational_model import ElboTerms
+from jaxscvi.core.config import Config
+from jaxscvi.core.variational_model import ElboTerms, Model
 
 Penalty = Callable[..., Array]
 """A term of the loss, ``(params, terms, cells) -> nats per cell``, as a scalar or shape (cells,).
@@ -33,6 +35,45 @@ def mean_of(term: Penalty, params: Any, terms: ElboTerms, cells: Cells, **offere
 def negative_elbo(params: Any, terms: ElboTerms, cells: Cells, kl_weight: Array) -> Array:
     """The default objective, of shape (cells,). `kl_weight` rises to 1 during the warm-up."""
     return kl_weight * terms.kl_z + terms.kl_library - terms.reconstruction
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """InfoNCE (van den Oord et al. 2018) among cells of the same batch and categories.
+
+    A cell is encoded a second time, with other genes dropped, and must be told from the others by
+    the angle of its mean. A batch effect is no help in that, so it leaves the embedding, yet no
+    cell is drawn towards another batch: the idea of CONCORD. Each dimension helps, so stays in use.
+
+    Parameters
+    ----------
+    weight
+        What a nat of this loss is worth in nats of the ELBO.
+    temperature
+        It divides the cosines. A lower one spreads near neighbours further apart.
+    """
+
+    weight: float
+    temperature: float = 0.4
+
+    def __call__(self, params: Any, terms: ElboTerms, cells: Cells, model: Model) -> Array:
+        first, second = terms.posterior.z_loc, model.encode(cells, train=True).z_loc
+        scores = _directions(first) @ _directions(second).T / self.temperature
+        given = [codes for codes in (cells.batch, cells.categorical) if codes is not None]
+        levels = jnp.column_stack([jnp.zeros(len(scores), int), *given])
+        is_rival = (levels == levels[:, None]).all(axis=-1)
+        return self.weight * (jax.nn.logsumexp(scores, axis=1, where=is_rival) - jnp.diag(scores))
+
+
+def _directions(z: Array) -> Array:
+    """Rows of length 1. The small term keeps the gradient bounded near the origin."""
+    return z * jax.lax.rsqrt((z**2).sum(axis=1, keepdims=True) + 0.01)
+
+
+def penalties_of(config: Config) -> tuple[Penalty, ...]:
+    """Those that `config` asks for. A query gets none: it must fit into its reference's space."""
+    is_wanted = config.contrast_weight and not config.earlier_levels
+    return (Contrast(config.contrast_weight),) if is_wanted else ()
 
 
 @dataclass(frozen=True)

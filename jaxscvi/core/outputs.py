@@ -45,11 +45,6 @@ def _counts_given(
     return model.modalities[0].distribution(draws, cells, context)
 
 
-def label_probabilities(vae: VAE, variables: Variables, cells: Cells) -> Array:
-    """`q(y | z)` of scANVI at the posterior mean, of shape (cells, labels)."""
-    return jnp.exp(vae.apply(variables, encode(vae, variables, cells).z_loc, method="classify"))
-
-
 def sample_posterior(
     vae: VAE, variables: Variables, key: Array, cells: Cells
 ) -> tuple[Array, Array]:

@@ -12,17 +12,25 @@ import optax
 
 PEAK_LEARNING_RATE = 0.015
 KL_WARMUP_SHARE = 0.02
+ANNEALING_EPOCHS = 4  # Those that follow an early stop.
 # Full weight decay in the decoder's heads would blur the rarer genes into one another.
 _LEAST_HEAD_SHARE = 0.25
 
 
+def integration_options(n_cells: int, n_batches: int) -> dict[str, Any]:
+    """The options of `Config` that give the best embedding, where its defaults give the paper's."""
+    # On few cells the contrast can be met by memorising them. With one batch it has less to do.
+    weight = min(20, n_cells / 100) / (1 if n_batches > 1 else 2)
+    networks = {"n_latent": 20, "encode_covariates": True, "skip_connections": True}
+    return networks | {"n_components": 32, "contrast_weight": weight}
+
+
 def default_batch_size(n_cells: int, platform: str = "cpu") -> int:
-    """128 cells; fewer to give a tiny data set 4 steps an epoch, more once an epoch has 400."""
-    if n_cells < 512:
-        return min(n_cells, max(16, n_cells // 4))
-    # A CPU gains nothing from a larger minibatch; an accelerator needs one to be kept busy.
+    """256 cells; fewer to give a small data set enough steps, more to keep an accelerator busy."""
+    if n_cells < 5000:
+        return min(n_cells, 128, max(16, n_cells // 4))
     largest = 256 if platform == "cpu" else 4096
-    return min(largest, max(128, 2 ** int(math.log2(n_cells / 200))))
+    return min(largest, max(256, 2 ** int(math.log2(n_cells / 200))))
 
 
 def default_epochs(n_cells: int, density: float) -> int:
@@ -33,6 +41,11 @@ def default_epochs(n_cells: int, density: float) -> int:
     """
     before_overfitting = min(65, max(15, n_cells / 40, 80 * density))
     return math.ceil(min(before_overfitting, 2800 / math.sqrt(n_cells)))
+
+
+def useful_epochs(n_cells: int, density: float) -> int:
+    """The longest run that still gains. On large data the default stops sooner, to save time."""
+    return default_epochs(min(n_cells, 9000), density)
 
 
 def is_long_run(n_epochs: int, n_cells: int = 0) -> bool:
@@ -107,6 +120,14 @@ def adjustable_optimizer(n_genes: int) -> optax.GradientTransformation:
 
 def with_settings(state: Any, n_steps: int, n_cells: int, n_genes: int, fresh: bool) -> Any:
     """A state of `adjustable_optimizer`, set to act as `default_optimizer` with these arguments."""
-    settings = _settings(n_steps, n_cells, n_genes, fresh)
+    return _replacing(state, _settings(n_steps, n_cells, n_genes, fresh))
+
+
+def ending_at(state: Any, n_steps: int) -> Any:
+    """A state of `adjustable_optimizer`, with the rate of a run that is only `n_steps` long."""
+    return _replacing(state, {"n_steps": np.float32(n_steps)})
+
+
+def _replacing(state: Any, settings: dict[str, Any]) -> Any:
     settings = {name: x.astype(state.hyperparams[name].dtype) for name, x in settings.items()}
-    return state._replace(hyperparams=jax.device_put(settings))
+    return state._replace(hyperparams=state.hyperparams | jax.device_put(settings))

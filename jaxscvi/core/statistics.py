@@ -38,6 +38,11 @@ def add_by_code(
     total[present] += indicator(local, len(present), weights) @ values
 
 
+def sums_by_label(n_labels: int, label: np.ndarray, counts: sparse.csr_array) -> np.ndarray:
+    """The counts of each label's cells, of shape (labels, genes). A label of -1 is none."""
+    return (indicator(label + 1, n_labels + 1) @ counts).toarray()[1:]
+
+
 def summarise(config: Config, cells: Cells) -> dict[str, Any]:
     """Compute the library's prior, the encoder's input scaling and the decoder's starting point.
 
@@ -90,7 +95,9 @@ def summarise_blocks(
 
     n_batches, n_genes = config.n_batches, config.n_genes
     by_batch, by_level = np.zeros((n_batches, n_genes)), np.zeros((sum(config.levels), n_genes))
-    squares = np.zeros(n_genes)
+    squares, by_label = np.zeros(n_genes), np.zeros((config.n_labels, n_genes))
+    if config.n_labels and cells.label is None:
+        raise ValueError("This Config has labels, so it needs Cells.label.")
     for place, counts in blocks:
         scaling = (typical_depth / depth[place]).astype(np.float32)
         logged = np.log1p(counts.data * np.repeat(scaling, np.diff(counts.indptr)))
@@ -99,6 +106,8 @@ def summarise_blocks(
         by_batch += (in_level[:n_batches] @ counts).toarray()
         by_level += (in_level @ features).toarray()
         squares += np.bincount(counts.indices, logged**2, n_genes)
+        if config.n_labels:
+            by_label += sums_by_label(config.n_labels, np.asarray(cells.label)[place], counts)
     by_batch, by_level, squares = map(add_up, (by_batch, by_level, squares))
 
     feature_mean = by_level[:n_batches].sum(axis=0) / kept.sum()
@@ -129,9 +138,7 @@ def summarise_blocks(
         means = np.ma.masked_invalid(np.asarray(values, float)).mean(axis=0)
         statistics.setdefault("extra_means", {})[name] = np.ma.filled(means, 0).astype(np.float32)
     if config.n_labels:
-        if cells.label is None:
-            raise ValueError("This Config has labels, so it needs Cells.label.")
-        statistics["labels"] = label_statistics(config.n_labels, np.asarray(cells.label))
+        statistics["labels"] = label_statistics(np.asarray(cells.label), add_up(by_label))
     return statistics
 
 

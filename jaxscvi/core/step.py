@@ -13,7 +13,7 @@ from jax import Array
 
 from jaxscvi.compiler.programs import Program, partitioned_by_compiler, varying_axes
 from jaxscvi.core.cells import Cells, require_rows
-from jaxscvi.core.losses import Penalty, mean_of, negative_elbo
+from jaxscvi.core.losses import Penalty, mean_of, negative_elbo, penalties_of
 from jaxscvi.core.sparse import PaddedRows, dense, is_concrete, with_row_per_cell
 from jaxscvi.core.vae import VAE, Variables
 
@@ -64,7 +64,7 @@ def init(
     kl_warmup_steps
         The steps over which the weight of `KL(z)` rises to 1.
     penalties
-        Extra terms in the loss, such as `MMD`.
+        Extra terms in the loss, such as `MMD`. They add to the `Contrast` of `vae.config`.
     objective
         The main term of the loss, called as a penalty is.
     """
@@ -91,6 +91,10 @@ class _PureModel:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._bind().model, name)
+
+
+def _training(dropout_key: Array) -> dict[str, Any]:
+    return {"rngs": {"dropout": dropout_key}, "mutable": ["batch_stats"]}
 
 
 def _dense_minibatch(state: TrainState, cells: Cells) -> tuple:
@@ -128,7 +132,7 @@ def train_step(state: TrainState, cells: Cells) -> tuple[TrainState, StepInfo]:
 def _step(state: TrainState, cells: Cells, is_valid: Any = True) -> tuple[TrainState, StepInfo]:
     """A minibatch that is not valid gives NaN, as compiled code cannot raise."""
     vae, cells = state.vae, cells._replace(counts=dense(cells.counts))
-    losses = (state.objective, *state.penalties)
+    losses = (state.objective, *state.penalties, *penalties_of(vae.config))
     next_key, *keys = jax.random.split(state.key, 3 + len(losses))
     # Under `shard_map`, devices that hold the same weights and other cells share one step.
     shards = tuple(sorted(varying_axes(cells) - varying_axes(state.variables)))
@@ -139,13 +143,12 @@ def _step(state: TrainState, cells: Cells, is_valid: Any = True) -> tuple[TrainS
 
     def loss(trainable: Any) -> tuple[Array, tuple[StepInfo, Variables]]:
         variables = {**state.variables, "params": {**state.variables["params"], **trainable}}
-        training: dict[str, Any] = {"rngs": {"dropout": dropout_key}, "mutable": ["batch_stats"]}
-        terms, batch_stats = vae.apply(variables, sample_key, cells, train=True, **training)
-        model = _PureModel(partial(vae.bind, variables, **training))
-        offered = {"step": state.step, "kl_weight": kl_weight, "model": model}
+        terms, batch_stats = vae.apply(variables, sample_key, cells, True, **_training(dropout_key))
         total = jnp.mean(terms.classification)
         for term, key in zip(losses, loss_keys, strict=True):
-            total += mean_of(term, variables["params"], terms, cells, key=key, **offered)
+            model = _PureModel(partial(vae.bind, variables, **_training(key)))
+            offered = {"key": key, "step": state.step, "kl_weight": kl_weight, "model": model}
+            total += mean_of(term, variables["params"], terms, cells, **offered)
         parts = (terms.elbo, terms.reconstruction, terms.kl_z, terms.kl_library)
         info = StepInfo(total * jnp.where(is_valid, 1, jnp.nan), *map(jnp.mean, parts))
         info, batch_stats = jax.lax.pmean((info, batch_stats), shards)

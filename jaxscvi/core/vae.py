@@ -20,7 +20,7 @@ from jaxscvi.core.parts.label_prior import LabelPrior
 from jaxscvi.core.parts.libraries import LIBRARIES, Library, ScviToolsLibrary, library_prior
 from jaxscvi.core.parts.likelihoods import LIKELIHOODS
 from jaxscvi.core.parts.modality import Modality, assays_of
-from jaxscvi.core.parts.priors import DistributionPrior, Prior, StandardNormal
+from jaxscvi.core.parts.priors import DistributionPrior, NormalMixture, Prior, StandardNormal
 from jaxscvi.core.parts.query import Queries, QueryWeights
 from jaxscvi.core.parts.rna import RNA, Decoded
 from jaxscvi.core.posterior import Posterior
@@ -40,7 +40,7 @@ class VAE(nn.Module):
     config
         Sizes and options.
     encoder, decoder, prior
-        Flax modules to use in place of `Encoder`, `Decoder` and `StandardNormal`.
+        Flax modules to use in place of `Encoder`, `Decoder` and the prior of `config`.
     likelihood
         A function ``(mu, theta, gate_logits) -> Distribution`` over (cells, genes), to use in
         place of `config.gene_likelihood`.
@@ -73,8 +73,8 @@ class VAE(nn.Module):
         self.modalities = tuple(self.modalities)  # `jit` needs to hash it.
         if len(set(assays)) < len(assays):
             raise ValueError(f"Each assay needs its own name, and none of {assays[:3]}.")
-        if self.prior is not None and self.config.n_labels:
-            raise ValueError("scANVI has a prior of its own, so it cannot take another.")
+        if sum(map(bool, (self.prior, self.config.n_components, self.config.n_labels))) > 1:
+            raise ValueError("prior, n_components and n_labels each give z a prior: choose one.")
         super().__post_init__()
 
     def setup(self) -> None:
@@ -101,9 +101,13 @@ class VAE(nn.Module):
     @nn.nowrap
     def _prior(self) -> Prior:
         config = self.config
+        prior: nn.Module
         if config.n_labels:
             return LabelPrior(config, name="labels")
-        prior = self.prior or StandardNormal(config.n_latent, name="prior")
+        if config.n_components:
+            prior = NormalMixture(config.n_latent, config.n_components, name="prior")
+        else:
+            prior = self.prior or StandardNormal(config.n_latent, name="prior")
         if isinstance(prior, Prior):
             return prior
         if config.earlier_levels and those_named_by(prior, cells=None):

@@ -51,11 +51,14 @@ def extend_variables(
 ) -> Variables:
     """The `variables` of a smaller model, plus fresh ones for the labels or query of `vae`.
 
-    `statistics` add to those of `variables`, or replace them.
+    `statistics` add to those of `variables`, or replace them. A part that `vae` lacks is dropped.
     """
     statistics = {**variables["statistics"], **statistics}
     fresh = init_variables(vae, key, statistics)
-    merged = {name: {**fresh[name], **variables.get(name, {})} for name in fresh}
+    merged = {
+        collection: {part: variables.get(collection, {}).get(part, x) for part, x in parts.items()}
+        for collection, parts in fresh.items()
+    }
     return merged | {"statistics": statistics}
 
 

@@ -44,6 +44,7 @@ class Schema:
     # For each batch that came under the same name as another, that name.
     namesakes: dict[str, str] = field(default_factory=dict)
     long_trained: bool = False  # If so, cells that fit poorly are unlike the training cells.
+    novelty_limit: float | None = None  # What few of a labelled reference's own cells exceed.
     extra: dict[str, list[str]] = field(default_factory=dict)  # Labels or columns of `Cells.extra`.
 
     @classmethod

@@ -137,6 +137,7 @@ class BaseModel:
     def variables(self, variables: core.Variables) -> None:
         core.check_variables(self.vae, variables)
         self._variables, self._stage = variables, Stage.TRAINED
+        self.schema = replace(self.schema, novelty_limit=None)  # It was for the earlier weights.
 
     def _require_weights(self) -> None:
         if self._stage is Stage.NEW:
@@ -168,6 +169,7 @@ class BaseModel:
         self,
         max_epochs: int | None = None,
         *,
+        n_epochs: int | None = None,
         batch_size: int | None = None,
         train_size: float | None = None,
         early_stopping: bool = False,
@@ -186,13 +188,17 @@ class BaseModel:
 
         Parameters
         ----------
-        max_epochs, batch_size
-            By default they follow from the number of cells and their depth.
+        max_epochs
+            The most epochs to run. The run is shorter if more would overfit, unless you bring
+            your own `optimizer` or a warm-up that needs them.
+        n_epochs, batch_size
+            The exact epochs, and the minibatch. By default they follow from the size of the data.
         train_size
             The share of cells to train on; the rest give "elbo_validation". By default all, or
             0.9 with early stopping.
         early_stopping, early_stopping_patience
-            Stop after that many epochs without a better validation loss, and keep the best epoch.
+            Stop after that many epochs without a better validation loss. The best epoch then
+            anneals for a few more, unless you bring your own `optimizer`.
         optimizer
             Any optax optimiser, in place of `jaxscvi.core.default_optimizer`.
         n_epochs_kl_warmup, n_steps_kl_warmup
@@ -229,7 +235,12 @@ class BaseModel:
             logger.warning(f"Training was interrupted after {len(self._history)} epoch(s). {kept}.")
             return
         self._interrupted = None
-        if not self.vae.config.earlier_levels and is_long_run(len(self._history), len(rows)):
+        if not self.vae.config.earlier_levels:
+            self._record_fit(Evaluator(self.vae, self.variables, data, rows))
+
+    def _record_fit(self, reference: Evaluator) -> None:
+        """Note what later cells are judged against, once a reference has trained."""
+        if is_long_run(len(self._history), len(reference.rows)):
             self.schema = replace(self.schema, long_trained=True)
 
     def _require_data(self) -> Attached:
@@ -539,7 +550,8 @@ class BaseModel:
         Shape (cells,).
         """
         evaluator = self._for_scores(adata)
-        return pd.Series(novelty.scores(evaluator, self._key), evaluator.names, name="novelty")
+        scores = novelty.scores(evaluator, self._key, self.schema.novelty_limit)
+        return pd.Series(scores, evaluator.names, name="novelty")
 
     def get_total_counts(self, adata: Data | None = None, indices: Any = None) -> np.ndarray:
         """Each cell's total count in the model's genes: shape (cells,)."""

@@ -9,11 +9,14 @@ import pandas as pd
 
 from jaxscvi import core
 from jaxscvi.core.parts.label_prior import label_statistics
+from jaxscvi.core.statistics import sums_by_label
 from jaxscvi.data.columns import label_of
 from jaxscvi.data.dataset import Dataset
 from jaxscvi.data.fields import RECORDED, Fields
 from jaxscvi.data.files import Data, Source
 from jaxscvi.data.labels import label_codes, learn_labels
+from jaxscvi.evaluate import novelty
+from jaxscvi.evaluate.evaluator import Evaluator
 from jaxscvi.model.attached import Attached
 from jaxscvi.model.base import BaseModel
 from jaxscvi.model.scvi import SCVI
@@ -90,8 +93,12 @@ class SCANVI(BaseModel):
             scvi_model = SCVI.from_contents(scvi_model.contents, adata)
         contents, own = _with_labels(scvi_model, labels_key, unlabeled_category, linear_classifier)
         model = cls.from_contents(contents, own.source, own.data)
-        labels = label_statistics(len(model.schema.labels), model._training_data().covariates.label)
-        statistics = {"labels": labels}
+        data, n_labels = model._training_data(), len(model.schema.labels)
+        label, blocks = data.covariates.label, data.blocks(np.arange(len(data)))
+        sums = np.zeros((n_labels, model.vae.config.n_genes))
+        for place, counts in blocks:
+            sums += sums_by_label(n_labels, label[place], counts)
+        statistics = {"labels": label_statistics(label, sums)}
         model._variables = core.extend_variables(model.vae, model._key, variables, statistics)
         return model
 
@@ -103,6 +110,10 @@ class SCANVI(BaseModel):
             own.original()  # It raises if the cells of adata changed.
             own.labels = label_codes(own.source.obs, self.schema.fields, self.schema.labels)
         return replace(data, covariates=data.covariates._replace(label=own.labels))
+
+    def _record_fit(self, reference: Evaluator) -> None:
+        super()._record_fit(reference)
+        self.schema = replace(self.schema, novelty_limit=novelty.limit_of(reference, self._key))
 
     def predict(
         self, adata: Data | None = None, indices: Any = None, soft: bool = False
@@ -142,7 +153,8 @@ def _with_labels(
     labels_key = labels_key or fields.labels_key
     fields = replace(fields, labels_key=labels_key, unlabeled_category=unlabelled)
     labels = learn_labels(source.obs, fields)
-    config = replace(scvi.vae.config, n_labels=len(labels), linear_classifier=linear_classifier)
+    label_prior: dict[str, Any] = {"n_labels": len(labels), "linear_classifier": linear_classifier}
+    config = replace(scvi.vae.config, n_components=0, **label_prior)
     schema, vae = replace(scvi.schema, fields=fields, labels=labels), scvi.vae.clone(config=config)
     attached = Attached(source, data, True, label_codes(source.obs, fields, labels))
     return Contents("SCANVI", schema, vae, None, [], scvi.seed), attached

@@ -1,5 +1,6 @@
 """`SCVI`: making a model from data."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Self
@@ -23,7 +24,7 @@ from jaxscvi.data.schema import Schema
 from jaxscvi.model.attached import Attached, encode
 from jaxscvi.model.base import BaseModel
 from jaxscvi.saving.saved_model import Contents
-from jaxscvi.support.messages import checking_arguments, those_named_by
+from jaxscvi.support.messages import checking_arguments, require_choice, those_named_by
 
 
 @checking_arguments
@@ -47,6 +48,12 @@ class SCVI(BaseModel):
     extra_categorical_keys, extra_numeric_keys
         For parts of your own, in `Cells.extra`: columns of `obs` as codes; and columns of `obs`
         or matrices of `obsm` as numbers. The assay of each of the `modalities` is one already.
+    preset
+        "integration", for the best embedding; or "paper", with a standard normal prior, the ELBO
+        alone as its loss, and 10 dimensions. The default is the first, unless you give an
+        `encoder`, a `decoder` or a `prior`. Any option that you give replaces the preset's.
+    n_components, contrast_weight
+        The normals in the prior's mixture, and the weight of `jaxscvi.core.Contrast`. 0 is none.
     n_hidden, n_latent, n_layers, dropout_rate, input_dropout_rate
         The networks. See `jaxscvi.core.Config`.
     gene_likelihood, dispersion, use_batch_norm, use_layer_norm, encode_covariates
@@ -85,8 +92,11 @@ class SCVI(BaseModel):
         check_counts: bool = RECORDED,
         extra_categorical_keys: Sequence[str] = (),
         extra_numeric_keys: Sequence[str] = (),
+        preset: str | None = None,
+        n_components: int | None = None,
+        contrast_weight: float | None = None,
         n_hidden: int = core.Config.n_hidden,
-        n_latent: int = core.Config.n_latent,
+        n_latent: int | None = None,
         n_layers: int = core.Config.n_layers,
         dropout_rate: float = core.Config.dropout_rate,
         input_dropout_rate: float = core.Config.input_dropout_rate,
@@ -96,7 +106,7 @@ class SCVI(BaseModel):
         use_library: bool = True,
         use_batch_norm: str = core.Config.use_batch_norm,
         use_layer_norm: str = core.Config.use_layer_norm,
-        encode_covariates: bool = core.Config.encode_covariates,
+        encode_covariates: bool | None = None,
         encoder: nn.Module | None = None,
         decoder: nn.Module | None = None,
         prior: nn.Module | None = None,
@@ -115,7 +125,7 @@ class SCVI(BaseModel):
         schema = _schema(source, _with_assays(fields, modalities))
         config = core.Config(
             **schema.sizes,
-            **those_named_by(core.Config, **options),
+            **_with_preset(options, source.n_obs, schema),
             library=_library(fields, use_observed_lib_size, use_library),
             covariate_rank=default_covariate_rank(sum(map(len, schema.levels.values()))),
         )
@@ -190,6 +200,18 @@ class SCVI(BaseModel):
         _require_same_values(model._require_data().data, cells)
         model.variables = variables
         return model
+
+
+def _with_preset(options: dict[str, Any], n_cells: int, schema: Schema) -> dict[str, Any]:
+    """The options of `Config`: those that were given, and the preset's for the rest."""
+    n_batches = math.prod(map(len, schema.levels.values()))  # Categories count as batches do.
+    presets = {"integration": core.integration_options(n_cells, n_batches), "paper": {}}
+    has_own_part = any(options[part] is not None for part in ("encoder", "decoder", "prior"))
+    name = options["preset"] or ("paper" if has_own_part else "integration")
+    require_choice("preset", name, presets)
+    preset = presets[name] | ({} if options["prior"] is None else {"n_components": 0})
+    given = those_named_by(core.Config, **options)
+    return preset | {option: value for option, value in given.items() if value is not None}
 
 
 def _with_assays(fields: Fields, modalities: Sequence[core.Modality]) -> Fields:

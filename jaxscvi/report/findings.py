@@ -9,7 +9,7 @@ from sklearn.neighbors import NearestNeighbors
 
 from jaxscvi import core
 from jaxscvi.compiler.programs import Program
-from jaxscvi.support.messages import some
+from jaxscvi.support.messages import some, spelled
 
 
 class Finding(NamedTuple):
@@ -31,7 +31,7 @@ def droplets(n_cells: int, n_droplets: int, left_out: bool) -> Finding:
 
 def convergence(history: dict[str, pd.DataFrame], n_cells: int) -> Finding:
     """Whether the loss had stopped falling: that of held-out cells, if there were any."""
-    topic = "Convergence"
+    topic, longer = "Convergence", f"Train for longer, with {spelled('n_epochs', '--n-epochs')}."
     if not history:
         return Finding(topic, None, "The model has no history of training.")
     loss = np.ravel(history["elbo_train"])
@@ -41,12 +41,12 @@ def convergence(history: dict[str, pd.DataFrame], n_cells: int) -> Finding:
         text = f"{len(loss)} epoch(s) of {n_cells:,} cells is a long run, but shows no trend."
         return Finding(topic, None, text)
     if len(loss) == 1:
-        return Finding(topic, False, "Training ran for 1 epoch only. Train for longer.")
+        return Finding(topic, False, f"Training ran for 1 epoch only. {longer}")
     last = math.ceil(len(loss) / 10)
     fall = (loss[-1 - last] - loss[-1]) / abs(loss[-1])
     text = f"The loss changed by {-fall:+.2%} in the last {last} of {len(loss)} epochs"
     if fall > 0.01:
-        return Finding(topic, False, f"{text}, so it was still falling. Train for longer.")
+        return Finding(topic, False, f"{text}, so it was still falling. {longer}")
     if fall < -0.01:
         return Finding(topic, False, f"{text}, so it was rising. Train for fewer epochs.")
     return Finding(topic, True, f"Training converged. {text}.")
@@ -84,6 +84,20 @@ def mixing(z: np.ndarray, batches: pd.Series | None) -> Finding:
         cause = "Either they hold cell types of their own, or a batch effect remains."
         return Finding(topic, False, f"{some(names[apart])} stay(s) apart. {text} {cause}")
     return Finding(topic, True, f"The batches mix. {text}")
+
+
+def dimensions(mean: np.ndarray, variance: np.ndarray) -> Finding:
+    """Whether the embedding has collapsed, from its posterior: two arrays of (cells, n_latent).
+
+    A dimension is in use if cells differ in it by over a twentieth of the variance of each.
+    """
+    n_used, n_latent = int((mean.var(axis=0) > variance.mean(axis=0) / 20).sum()), mean.shape[1]
+    text = f"{n_used} of {n_latent} dimensions are in use."
+    if n_used < min(n_latent, 12) / 2:
+        cause = "Either the cells are much alike, or close types have merged."
+        advice = "Compare with the default model, which keeps more in use."
+        return Finding("Dimensions", False, f"Only {text} {cause} {advice}")
+    return Finding("Dimensions", True, text)
 
 
 def depth(vae: core.VAE, variables: core.Variables, cells: core.Cells) -> Finding:

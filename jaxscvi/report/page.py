@@ -58,13 +58,15 @@ def write(
     keys = [key for key in (batch_key, label_key) if key is not None]
     colours = {key: column(model.adata.obs, key).iloc[rows].astype("category") for key in keys}
 
-    z, checks = model.get_latent_representation(indices=rows), model.get_gene_checks(indices=rows)
+    z, variance = model.get_latent_representation(indices=rows, return_dist=True)
+    checks = model.get_gene_checks(indices=rows)
     bad, few = findings.badly_fitted(checks, len(rows)), rows[analysis.sample_of(len(rows), 1000)]
     found = [
         *_droplets(model, totals, None if run is None else run.n_droplets),
         findings.convergence(model.history, len(totals)),
         findings.overfitting(model.history),
         findings.mixing(z, None if batch_key is None else colours[batch_key]),
+        findings.dimensions(z, variance),
         findings.depth(model.vae, model.variables, model.get_cells(indices=few)),
         findings.genes(bad, len(checks)),
     ]

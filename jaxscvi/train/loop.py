@@ -1,5 +1,6 @@
 """The loop of a training run: scans, epochs, early stopping and the progress bar."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -63,14 +64,13 @@ def run(
         kept = progress.best or progress.state.variables
         return placement.bring_back(kept), list(progress.records)
 
-    def finished() -> bool:
-        waited = len(progress.records) - 1 - _best_epoch(progress) if progress.best else 0
-        return len(progress.records) == n_epochs or waited >= plan.early_stopping_patience
+    def last_epoch() -> int:
+        return min(n_epochs, _stalled_at(progress, plan) + plan.annealing_epochs)
 
     if progress.scans_done:
         yield so_far()
     leads = placement.n_processes == 1 or jax.process_index() == 0
-    scans = _finite_scans(progress.state, feed.scans(n_epochs, rng, progress.scans_done), placement)
+    scans = _finite_scans(progress, feed.scans(n_epochs, rng, progress.scans_done), placement)
     with tqdm(
         initial=progress.scans_done * feed.scan_shape[0],
         total=n_epochs * feed.steps_per_epoch,
@@ -78,7 +78,7 @@ def run(
         unit="step",
         disable=not (plan.enable_progress_bar and leads),
     ) as bar:
-        while not finished():
+        while len(progress.records) < last_epoch():
             progress.state, info = next(scans)
             progress.scans_done += 1
             progress.metrics.append(np.mean(info, axis=1, dtype=float).tolist())
@@ -90,9 +90,11 @@ def run(
                 _end_epoch(progress, Evaluator(vae, current, data, held_out), validation_key)
                 if plan.early_stopping and _best_epoch(progress) == len(progress.records) - 1:
                     progress.best = current
+                if len(progress.records) == _stalled_at(progress, plan) < last_epoch():
+                    progress.state = _annealing(progress, last_epoch() * feed.steps_per_epoch)
             yield so_far()
             if checkpoints is not None and leads:
-                checkpoints.keep(progress, last=finished())
+                checkpoints.keep(progress, last=len(progress.records) == last_epoch())
     if len(progress.records) < n_epochs:
         logger.info("Stopped early; keeping epoch %d.", _best_epoch(progress) + 1)
 
@@ -164,17 +166,35 @@ def _best_epoch(progress: Progress) -> int:
     return int(np.argmin([record["elbo_validation"] for record in progress.records]))
 
 
+def _stalled_at(progress: Progress, plan: Plan) -> Any:
+    """The epochs that had run when early stopping lost patience, or infinity."""
+    losses = [record["elbo_validation"] for record in progress.records if plan.early_stopping]
+    for done in range(1, len(losses) + 1):
+        if done - 1 - np.argmin(losses[:done]) >= plan.early_stopping_patience:
+            return done
+    return math.inf
+
+
+def _annealing(progress: Progress, n_steps: int) -> core.TrainState:
+    """The run, back at its best epoch, with a rate that falls to zero by step `n_steps`."""
+    optimizer_state = recipe.ending_at(progress.state.optimizer_state, n_steps)
+    return progress.state.replace(variables=progress.best, optimizer_state=optimizer_state)
+
+
 def _finite_scans(
-    state: core.TrainState, scans: Iterator[Scan], placement: Placement
+    progress: Progress, scans: Iterator[Scan], placement: Placement
 ) -> Iterator[tuple[core.TrainState, Any]]:
-    """Run each scan, and yield its state and metrics once they are known to be finite.
+    """Run each scan from `progress.state`, and yield the state and metrics if they are finite.
 
     A state's `optimizer_state` lasts only until the next scan, which updates it in place.
     """
     options = {"out_shardings": placement.whole, "donate_argnames": "optimizer_state"}
     run_scan = tuned(_checked_scan, placement.platform, **options)
-    state, scan = placement.replicate(state), next(scans, None)
+    scan = next(scans, None)
+    state: Any = None
     while scan is not None:
+        if state is not progress.state:  # At the start, and when the run goes back to anneal.
+            state = placement.replicate(progress.state)
         first_step = int(state.step)
         # Only the optimiser's state is donated, as the variables must outlive a failed scan.
         donated, state = state.optimizer_state, state.replace(optimizer_state=None)

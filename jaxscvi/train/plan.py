@@ -1,7 +1,7 @@
 """What a run was asked to do, and the defaults for the rest."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -13,7 +13,7 @@ import optax
 from jaxscvi import core
 from jaxscvi.core import recipe
 from jaxscvi.data.dataset import Dataset
-from jaxscvi.support.messages import logger, require_between, require_whole
+from jaxscvi.support.messages import logger, require_between, require_whole, spelled
 from jaxscvi.train.feed import Feed
 from jaxscvi.train.placement import Placement
 
@@ -23,6 +23,7 @@ class Plan:
     """The arguments of `BaseModel.train`. None stands for the default recipe."""
 
     max_epochs: int | None = None
+    n_epochs: int | None = None
     batch_size: int | None = None
     train_size: float | None = None
     early_stopping: bool = False
@@ -38,10 +39,14 @@ class Plan:
     checkpoint_seconds: float = 60
 
     def __post_init__(self) -> None:
-        lowest = dict(max_epochs=1, batch_size=2, early_stopping_patience=1, n_steps_kl_warmup=0)
+        lowest = dict(max_epochs=1, n_epochs=1, early_stopping_patience=1)
+        lowest |= dict(batch_size=2, n_steps_kl_warmup=0)
         for name, least in lowest.items():
             if getattr(self, name) is not None:
                 require_whole(name, getattr(self, name), least)
+        if self.max_epochs and self.n_epochs:
+            names = spelled("max_epochs or n_epochs", "--max-epochs or --n-epochs")
+            raise ValueError(f"Give {names}, not both.")
         if self.n_epochs_kl_warmup is not None:
             require_between("n_epochs_kl_warmup", self.n_epochs_kl_warmup, 0, math.inf, "[)")
             if self.n_steps_kl_warmup is not None:
@@ -62,6 +67,11 @@ class Plan:
         folder = self.checkpoint_dir
         return None if folder is None else Path(folder).expanduser().resolve()
 
+    @property
+    def annealing_epochs(self) -> int:
+        """Those that follow an early stop. The rate of the user's own optimiser is out of reach."""
+        return recipe.ANNEALING_EPOCHS if self.optimizer is None else 0
+
     def kl_warmup_steps(self, steps_per_epoch: int, default: float) -> int:
         """The warm-up that was asked for, in steps, or else `default`."""
         if self.n_epochs_kl_warmup is not None:
@@ -77,15 +87,32 @@ class Plan:
         return math.ceil(size / n_devices) * n_devices
 
     def epochs(self, config: core.Config, feed: Feed, fresh: bool) -> int:
-        """The epochs that were asked for, or else the default."""
-        if self.max_epochs is not None:
+        """The length of the run. `max_epochs` lengthens it only as far as the recipe gains."""
+        if self.n_epochs is not None:
+            return self.n_epochs
+        if self.max_epochs is None:
+            return _recipe_epochs(core.default_epochs, config, feed, fresh)
+        n_cells, batch_size = len(feed.rows), feed.scan_shape[1]
+        # A larger minibatch takes fewer steps in an epoch, so it has use for more epochs.
+        stretch = math.sqrt(max(1, batch_size / core.default_batch_size(n_cells)))
+        useful = math.ceil(stretch * _recipe_epochs(recipe.useful_epochs, config, feed, fresh))
+        warmup = self.kl_warmup_steps(feed.steps_per_epoch, 0) / feed.steps_per_epoch
+        if self.max_epochs <= useful or self.optimizer is not None or warmup > useful:
             return self.max_epochs
-        if config.earlier_levels:
-            n_new = max(config.n_batches - config.earlier_levels[-1][0], 1)
-            return recipe.query_epochs(feed.steps_per_epoch, n_new)
-        density = feed.data.facts.n_detected[feed.rows].mean() / config.n_genes
-        epochs = core.default_epochs(len(feed.rows), density)
-        return math.ceil(epochs / 2) if config.n_labels and not fresh else epochs
+        forced = spelled("n_epochs", "--n-epochs")
+        logger.info("Training for %d epochs; more would overfit. %s forces more.", useful, forced)
+        return useful
+
+
+def _recipe_epochs(
+    of_size: Callable[[int, float], int], config: core.Config, feed: Feed, fresh: bool
+) -> int:
+    if config.earlier_levels:
+        n_new = max(config.n_batches - config.earlier_levels[-1][0], 1)
+        return recipe.query_epochs(feed.steps_per_epoch, n_new)
+    density = feed.data.facts.n_detected[feed.rows].mean() / config.n_genes
+    epochs = of_size(len(feed.rows), density)
+    return math.ceil(epochs / 2) if config.n_labels and not fresh else epochs
 
 
 def split(data: Dataset, rows: np.ndarray, plan: Plan, seed: int) -> tuple[np.ndarray, np.ndarray]:

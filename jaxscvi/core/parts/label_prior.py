@@ -1,5 +1,7 @@
 """scANVI (Xu et al. 2021): a prior on `z` that knows cell types, and a classifier."""
 
+from typing import Any
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -85,13 +87,16 @@ def _normal(out: Array, least_variance: float) -> dist.Normal:
     return dist.Normal(mean, jnp.sqrt(jnp.exp(log_variance) + least_variance), validate_args=False)
 
 
-def label_statistics(n_labels: int, label: np.ndarray) -> dict[str, np.ndarray]:
-    """The uniform `p(y)`, and weights that lift rare labels in the classifier's loss.
+def label_statistics(label: np.ndarray, sums: np.ndarray) -> dict[str, Any]:
+    """The uniform `p(y)`, weights that lift rare labels in the loss, and what `naive_bayes` needs.
 
-    `label` has the training cells' codes, of shape (cells,), with -1 for no label.
+    `label` has the training cells' codes, of shape (cells,), with -1 for no label. `sums` has the
+    counts of each label's cells, of shape (labels, genes).
     """
+    n_labels = len(sums)
     sizes = np.bincount(label[label >= 0], minlength=n_labels)
     weights = 1 / np.sqrt(np.maximum(sizes, 1))
     weights *= len(label) / max(float(sizes @ weights), 1)
     shares = np.full(n_labels, 1 / n_labels)
-    return {"shares": shares.astype(np.float32), "weights": weights.astype(np.float32)}
+    found = {"shares": shares, "weights": weights, "profiles": sums + 1, "sizes": sizes}
+    return {name: values.astype(np.float32) for name, values in found.items()}

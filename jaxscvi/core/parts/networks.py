@@ -1,5 +1,7 @@
 """The layers that the encoder, the decoder and scANVI's networks are made of."""
 
+from functools import partial
+
 import flax.linen as nn
 from jax import Array
 
@@ -26,18 +28,24 @@ class HiddenLayers(nn.Module):
             dense = nn.Dense(
                 config.n_hidden, not batch_norm, kernel_init=fan_in_uniform(1), name=f"dense_{i}"
             )
-            h = dense(h)
+            is_skipped = config.skip_connections and i > 0
+            # A skipped layer starts small, so a deep network starts as a shallow one.
+            scale = nn.initializers.constant(0.1 if is_skipped else 1)
+            skipped, h = h, dense(h)
             if covariates is not None:
                 shape = (covariates.shape[1], config.n_hidden)
                 kernel = self.param(f"covariates_{i}", fan_in_uniform(0.1), shape)
                 h += COVARIATE_SPEED * covariates @ kernel
             if batch_norm:
-                h = nn.BatchNorm(not train, momentum=0.9, epsilon=1e-3, name=f"batch_norm_{i}")(h)
+                norm = partial(nn.BatchNorm, momentum=0.9, epsilon=1e-3, scale_init=scale)
+                h = norm(not train, name=f"batch_norm_{i}")(h)
             if config.use_layer_norm in (self.network, "both"):
-                h = nn.LayerNorm(epsilon=1e-5, name=f"layer_norm_{i}")(h)
+                h = nn.LayerNorm(epsilon=1e-5, scale_init=scale, name=f"layer_norm_{i}")(h)
             h = nn.relu(h)
             if train and self.network == "encoder" and config.dropout_rate:
                 h = dropout(self.make_rng("dropout"), h, config.dropout_rate)
+            if is_skipped:
+                h += skipped
         return h
 
 

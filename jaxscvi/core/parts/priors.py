@@ -8,8 +8,12 @@ import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
 
+from jaxscvi.compiler.hashed_noise import fan_in_uniform
 from jaxscvi.core.cells import Cells
 from jaxscvi.support.messages import those_named_by
+
+# The means of a mixture learn this many times faster, to keep up with the encoder.
+_MEAN_SPEED = 5.0
 
 
 @runtime_checkable
@@ -66,6 +70,26 @@ class StandardNormal(nn.Module):
 
     def __call__(self) -> dist.Distribution:
         return dist.Normal(jnp.zeros(self.n_latent), 1.0).to_event(1)
+
+
+class NormalMixture(nn.Module):
+    """A learned mixture of diagonal normals, which all batches share.
+
+    Cell types can then lie apart at little cost in KL, where one normal would press them together.
+    """
+
+    n_latent: int
+    n_components: int
+
+    @nn.compact
+    def __call__(self) -> dist.Distribution:
+        shape, zeros = (self.n_components, self.n_latent), nn.initializers.zeros
+        spread = fan_in_uniform(0.5 * self.n_components**0.5 / _MEAN_SPEED)
+        means = _MEAN_SPEED * self.param("means", spread, shape)
+        scales = jnp.exp(self.param("log_scales", zeros, shape, jnp.float32))
+        shares = dist.Categorical(logits=self.param("logits", zeros, shape[:1], jnp.float32))
+        components = dist.Normal(means, scales, validate_args=False).to_event(1)
+        return dist.MixtureSameFamily(shares, components, validate_args=False)
 
 
 def kl_divergence(q: dist.Distribution, p: dist.Distribution, draw: Array) -> Array:
