@@ -36,6 +36,7 @@ nav:
       - adding-a-model.md
       - from-scvi-tools.md
   - Evidence:
+      - embedding.md
       - performance.md
       - reproduction.md
   - Reference:

@@ -57,7 +57,7 @@ def draw(row: list, z: np.ndarray, obs: pd.DataFrame, title: str) -> None:
     for ax, key, palette in zip(row, ("cell_type", "batch"), ("tab20", "tab20b"), strict=True):
         codes = pd.factorize(obs[key], sort=True)[0][order]
         ax.scatter(*points[order].T, c=codes, cmap=palette, s=1.5, linewidths=0)
-        ax.set_title(f"{title}\nby {key.replace('_', ' ')}", fontsize=8)
+        ax.set_title(f"{title}\nby {key.replace('_', ' ')}", fontsize=7)
         ax.set_axis_off()
 
 

@@ -36,6 +36,8 @@ def test_the_contrast_is_infonce_within_each_batch_and_category():
     model = SimpleNamespace(encode=lambda *_, **__: SimpleNamespace(z_loc=second))
     found = core.Contrast(3.0, temperature=0.5)(None, terms, cells, model)
 
+    log_length = np.log(np.linalg.norm(first, axis=1))
+    found -= 3 * 2 * (log_length - log_length.mean()) ** 2
     groups = 3 * cells.batch + cells.categorical[:, 0]
     for rows in (groups == group for group in np.unique(groups)):
         scores = (1 - cdist(first[rows], second[rows], "cosine")) / 0.5

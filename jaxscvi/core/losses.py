@@ -51,23 +51,29 @@ class Contrast:
         What a nat of this loss is worth in nats of the ELBO.
     temperature
         It divides the cosines. A lower one spreads near neighbours further apart.
+    evenness
+        The weight of the variance of log lengths. Without it, common types would crowd around the
+        origin, where a small step is a wide angle.
     """
 
     weight: float
     temperature: float = 0.4
+    evenness: float = 2.0
 
     def __call__(self, params: Any, terms: ElboTerms, cells: Cells, model: Model) -> Array:
         first, second = terms.posterior.z_loc, model.encode(cells, train=True).z_loc
-        scores = _directions(first) @ _directions(second).T / self.temperature
+        scores = (first / _lengths(first)) @ (second / _lengths(second)).T / self.temperature
         given = [codes for codes in (cells.batch, cells.categorical) if codes is not None]
         levels = jnp.column_stack([jnp.zeros(len(scores), int), *given])
         is_rival = (levels == levels[:, None]).all(axis=-1)
-        return self.weight * (jax.nn.logsumexp(scores, axis=1, where=is_rival) - jnp.diag(scores))
+        info_nce = jax.nn.logsumexp(scores, axis=1, where=is_rival) - jnp.diag(scores)
+        log_length = jnp.log(_lengths(first)[:, 0])
+        return self.weight * (info_nce + self.evenness * (log_length - log_length.mean()) ** 2)
 
 
-def _directions(z: Array) -> Array:
-    """Rows of length 1. The small term keeps the gradient bounded near the origin."""
-    return z * jax.lax.rsqrt((z**2).sum(axis=1, keepdims=True) + 0.01)
+def _lengths(z: Array) -> Array:
+    """Shape (cells, 1). The small term keeps gradients bounded near the origin."""
+    return jnp.sqrt((z**2).sum(axis=1, keepdims=True) + 0.01)
 
 
 def penalties_of(config: Config) -> tuple[Penalty, ...]:

@@ -113,7 +113,9 @@ class SCANVI(BaseModel):
 
     def _record_fit(self, reference: Evaluator) -> None:
         super()._record_fit(reference)
-        self.schema = replace(self.schema, novelty_limit=novelty.limit_of(reference, self._key))
+        if self.vae.likelihood is None:  # The user's own may give a zero no probability.
+            limit = novelty.limit_of(reference, self._key)
+            self.schema = replace(self.schema, novelty_limit=limit)
 
     def predict(
         self, adata: Data | None = None, indices: Any = None, soft: bool = False

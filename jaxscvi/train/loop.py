@@ -169,9 +169,11 @@ def _best_epoch(progress: Progress) -> int:
 def _stalled_at(progress: Progress, plan: Plan) -> Any:
     """The epochs that had run when early stopping lost patience, or infinity."""
     losses = [record["elbo_validation"] for record in progress.records if plan.early_stopping]
-    for done in range(1, len(losses) + 1):
-        if done - 1 - np.argmin(losses[:done]) >= plan.early_stopping_patience:
-            return done
+    best = 0
+    for epoch, loss in enumerate(losses):
+        best = epoch if loss < losses[best] else best
+        if epoch - best >= plan.early_stopping_patience:
+            return epoch + 1
     return math.inf
 
 

@@ -100,7 +100,7 @@ class Plan:
         if self.max_epochs <= useful or self.optimizer is not None or warmup > useful:
             return self.max_epochs
         forced = spelled("n_epochs", "--n-epochs")
-        logger.info("Training for %d epochs; more would overfit. %s forces more.", useful, forced)
+        logger.info("Training for %d epochs; more seldom help. %s forces more.", useful, forced)
         return useful
 
 
