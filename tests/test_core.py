@@ -58,7 +58,7 @@ def test_elbo_terms_match_scipy(paper):
 
 
 def test_marginal_likelihood_matches_quadrature(adata, train):
-    model = train(adata, n_latent=1, use_observed_lib_size=True)
+    model = train(adata, n_latent=1, contrast_weight=0, use_observed_lib_size=True)
     cell, z = model.get_cells(indices=[0]), np.linspace(-8, 8, 2001)
     copies = cell.take(np.zeros(len(z), int))
     decoded = core.decode(model.vae, model.variables, z[:, None], copies)

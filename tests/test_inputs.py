@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scanpy as sc
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from scipy import sparse
 
@@ -301,6 +301,7 @@ def test_one_normalised_study_among_counts_is_refused(adata):
 
 
 @given(st.integers(0, 1000), st.floats(0.05, 1), st.floats(0, 0.9))
+@example(seed=0, kept=0.0625, spread=0.004)
 def test_fractional_counts_are_never_taken_for_normalised(real, seed, kept, spread):
     rng, adata = np.random.default_rng(seed), real.copy()
     thinned = rng.binomial(adata.X.data.astype(int), kept)

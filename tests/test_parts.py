@@ -215,7 +215,7 @@ def test_scanvi_refuses_another_prior_in_the_core_too(adata):
 
 
 def test_a_posterior_with_a_full_covariance(adata, tmp_path):
-    model = SCVI(adata, batch_key="batch", n_latent=3, posterior=FullCovariance())
+    model = SCVI(adata, batch_key="batch", preset="paper", n_latent=3, posterior=FullCovariance())
     model.train(10, **QUIET)
     q = core.encode(model.vae, model.variables, model.get_cells(indices=[0]))
     covariance = np.asarray(q.z_scale[0] @ q.z_scale[0].T)
@@ -355,7 +355,7 @@ def test_a_checkpoint_knows_the_parts_and_the_objective(adata, tmp_path):
     with pytest.raises(ValueError, match="differs in its settings"):
         SCVI(adata, batch_key="batch").train(2, **second, **QUIET)
     for parts, more in (({"prior": Wide()}, {}), ({}, {"objective": importance_weighted})):
-        with pytest.raises(ValueError, match="differs in its settings"):
+        with pytest.raises(ValueError, match=r"differs in its (model and )?settings"):
             SCVI(adata, batch_key="batch", **parts).train(2, **options, **more)
 
 

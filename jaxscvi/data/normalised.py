@@ -29,7 +29,7 @@ def describe_normalisation(sample: csr_array) -> str | None:
     near_one = np.histogram(values, [0.75, 1.001, 1.3])[0]
     ends_at_one = near_one[0] > max(3 * near_one[1], len(values) / 50)
     ones = _values_of_one_count(cells)
-    if _equal_totals(cells) or len(set(ones)) > max(2, len(ones) / 10):
+    if _equal_totals(cells) or _follow_depth(ones):
         return "normalised for depth"
     if not ones and mostly_fractions and _own_value_of_one(cells):
         return "normalised"
@@ -139,6 +139,14 @@ def _values_of_one_count(cells: list[np.ndarray]) -> list[float]:
         if len(multiples) > 2 and np.abs(multiples - np.rint(multiples)).max() < 0.01:
             ones.append(cell.min())
     return ones if len(ones) > informative / 2 else []
+
+
+def _follow_depth(ones: list[float]) -> bool:
+    """Whether cells have their own value for one count, by more than a slight correction gives."""
+    if len(set(ones)) <= max(2, len(ones) / 10):
+        return False
+    low, high = np.percentile(ones, [10, 90])
+    return bool(high > 1.02 * low)
 
 
 def _own_value_of_one(cells: list[np.ndarray]) -> bool:
