@@ -11,12 +11,19 @@ from hypothesis import settings
 
 from jaxscvi import SCVI, datasets
 
+QUICK_COMPILING = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 
 
 def pytest_configure(config):
-    """The workers, and the processes that tests start, share the programs that they compile."""
+    """Most of the tests' time is compiling, so the workers and their children share programs.
+
+    The tests' own small programs go unoptimised. The package's set their level themselves.
+    """
+    os.environ.setdefault("XLA_FLAGS", QUICK_COMPILING)
+    os.environ.setdefault("NUMBA_OPT", "1")
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         os.environ["JAX_COMPILATION_CACHE_DIR"] = folder = tempfile.mkdtemp()
         os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
