@@ -24,6 +24,8 @@ MODELS = {
     "jaxscvi, paper preset": {"library": "jaxscvi", "options": {"preset": "paper"}},
     "scvi-tools": {"library": "scvi"},
 }
+WITH_SCANVI = ["jaxscvi", "scvi-tools"]
+LABELLED_SHARE = 0.2  # scANVI gets these cells' labels, so no method is scored on them.
 UNLABELLED = ["unknown", "unlabelled", "Mis"]
 LEAST_CELLS_OF_A_TYPE = 8
 
@@ -41,13 +43,21 @@ def components(adata: anndata.AnnData, n: int, scale: bool) -> np.ndarray:
     return sc.pp.pca(sc.pp.scale(logged.X, max_value=10) if scale else logged.X, n)
 
 
-def embed(method: str, file: Path, adata: anndata.AnnData, kept: Path) -> None:
+def path_of(file: Path, method: str) -> Path:
+    return folder / f"{file.stem} {method}.npy"
+
+
+def embed(method: str, file: Path, adata: anndata.AnnData) -> None:
+    kept = path_of(file, method)
     if method == "Harmony":
         z = components(adata, 30, scale=True)
         found = harmonypy.run_harmony(z, adata.obs, "batch", verbose=False, random_state=args.seed)
         np.save(kept, found.Z_corr)
     else:
         job = {"task": "embed", "file": file, "to": kept, "batch_key": "batch", "seed": args.seed}
+        if method in WITH_SCANVI:
+            job |= {"label_key": "cell_type", "given": path_of(file, "given labels")}
+            job |= {"scanvi_to": path_of(file, f"{method} scANVI")}
         harness.run_worker(args, job | MODELS[method])
 
 
@@ -71,18 +81,23 @@ for file, of_file in zip(args.files, axes, strict=True):
     adata = anndata.read_h5ad(file)
     types = adata.obs.cell_type.astype(str)
     is_common = types.map(types.value_counts()) >= LEAST_CELLS_OF_A_TYPE
-    scored = np.flatnonzero(is_common & ~types.isin(UNLABELLED))
+    is_labelled = (is_common & ~types.isin(UNLABELLED)).to_numpy()
+    is_given = is_labelled & (np.random.default_rng(0).random(adata.n_obs) < LABELLED_SHARE)
+    np.save(path_of(file, "given labels"), is_given)
+    scored = np.flatnonzero(is_labelled & ~is_given)
     scored = scored[sample_of(len(scored), args.scored_cells)]
     obs, before = adata.obs.iloc[scored].astype(str), components(adata[scored], 50, scale=False)
     for method, pair in zip(methods, of_file.reshape(-1, 2), strict=True):
-        kept = folder / f"{file.stem} {method}.npy"
-        if not kept.exists():
-            embed(method, file, adata, kept)
-        z, found = np.load(kept)[scored].astype(np.float32), kept.with_suffix(".json")
-        if not found.exists():
-            found.write_text(json.dumps(scib(obs, z, before) | recalls(obs, z)))
-        rows.append({"File": file.stem, "Method": method, **json.loads(found.read_text())})
-        draw(pair, z, obs, f"{file.stem}: {method.removeprefix('jaxscvi, ')}")
+        names = [method, f"{method} scANVI"] if method in WITH_SCANVI else [method]
+        if not path_of(file, names[-1]).exists():
+            embed(method, file, adata)
+        for name in names:
+            z = np.load(path_of(file, name))[scored].astype(np.float32)
+            if not (found := path_of(file, name).with_suffix(".json")).exists():
+                found.write_text(json.dumps(scib(obs, z, before) | recalls(obs, z)))
+            rows.append({"File": file.stem, "Method": name, **json.loads(found.read_text())})
+            if name == method:
+                draw(pair, z, obs, f"{file.stem}: {method.removeprefix('jaxscvi, ')}")
 
 table = pd.DataFrame(rows).set_index(["File", "Method"])
 table.insert(0, "Total", 0.6 * table["Bio conservation"] + 0.4 * table["Batch correction"])

@@ -94,11 +94,28 @@ def fit(job: dict) -> dict:
 
 
 def embed(job: dict) -> dict:
-    """Train on all the cells, and save their embedding."""
-    model = make(job, anndata.read_h5ad(job["file"]), **job.get("options", {}))
-    model.train(train_size=1.0, enable_progress_bar=False)
+    """Train on all the cells and save their embedding; then scANVI's, from a share of labels."""
+    adata, options = (
+        anndata.read_h5ad(job["file"]),
+        {"train_size": 1.0, "enable_progress_bar": False},
+    )
+    model = make(job, adata, **job.get("options", {}))
+    model.train(**options)
     np.save(job["to"], model.get_latent_representation())
+    if "scanvi_to" in job:
+        is_given = np.load(job["given"])
+        adata.obs["given"] = np.where(is_given, adata.obs[job["label_key"]].astype(str), "Unknown")
+        np.save(job["scanvi_to"], with_labels(job, model, "given").get_latent_representation())
     return {}
+
+
+def with_labels(job: dict, model: Any, labels_key: str) -> Any:
+    """A trained scANVI from a trained scVI. scvi-tools gets the 20 epochs of its tutorials."""
+    ours = job["library"] == "jaxscvi"
+    scanvi = import_module("jaxscvi" if ours else "scvi.model").SCANVI
+    labeller = scanvi.from_scvi_model(model, "Unknown", labels_key=labels_key)
+    labeller.train(None if ours else 20, train_size=1.0, enable_progress_bar=False)
+    return labeller
 
 
 def atlas(job: dict) -> dict:
@@ -173,10 +190,8 @@ def annotate(job: dict) -> dict:
     query.obs[job["label_key"]] = "Unknown"
     model, options = make(job, reference), {"train_size": 1.0, "enable_progress_bar": False}
     model.train(**options)
-    scanvi = import_module("jaxscvi" if ours else "scvi.model").SCANVI
-    labeller = scanvi.from_scvi_model(model, "Unknown", labels_key=job["label_key"])
-    labeller.train(None if ours else 20, **options)
-    mapped = scanvi.load_query_data(query, labeller)
+    labeller = with_labels(job, model, job["label_key"])
+    mapped = labeller.load_query_data(query, labeller)
     mapped.train(
         **options, **({} if ours else {"max_epochs": 100, "plan_kwargs": {"weight_decay": 0}})
     )
@@ -198,7 +213,7 @@ def annotate(job: dict) -> dict:
 
     result |= scores(mapped, predicted) | {"perfect_mixing": len(reference) / len(adata)}
     if ours:
-        untrained = scanvi.load_query_data(query, labeller)
+        untrained = labeller.load_query_data(query, labeller)
         untrained.is_trained = True
         result |= scores(untrained, untrained.predict(), "_before")
         novelty, new = mapped.get_novelty().to_numpy(), truth == job["left_out"]
