@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 from matplotlib.figure import Figure
 from sklearn.metrics import adjusted_rand_score
@@ -49,6 +50,35 @@ def test_a_long_run_on_few_cells_overfits(adata):
     model = SCVI(adata[:80], input_dropout_rate=0)
     model.train(60, train_size=0.5, optimizer=optax.adam(0.01), **QUIET)
     assert findings.overfitting(model.history).ok is False
+
+
+def test_a_forced_long_run_is_reported_without_held_out_cells(adata, tmp_path):
+    model = SCVI(adata, batch_key="batch")
+    model.train(n_epochs=300, **QUIET)
+    found = {finding.topic: finding for finding in model.report(tmp_path / "report.html")}
+    assert found["Overfitting"].ok is False
+    assert "300 epochs" in found["Overfitting"].text
+
+
+def test_a_type_of_one_batch_that_merged_into_another_is_reported():
+    types = pd.Series(np.repeat(["common", "own", "other"], [300, 40, 100]), dtype="category")
+    batches = pd.Series(np.where(types == "own", 0, np.arange(440) % 3), dtype="category")
+    noise = np.random.default_rng(0).normal(size=(440, 3))
+    apart, merged = (noise + 10 * np.eye(3)[to][types.cat.codes] for to in ([0, 1, 2], [0, 1, 0]))
+    assert [finding.ok for finding in findings.own_types(apart, batches, types)] == [True]
+    (finding,) = findings.own_types(merged, batches, types)
+    assert finding.ok is False
+    assert finding.text.startswith("'own'")
+    assert findings.own_types(merged, batches, types.where(types != "common"))[0].ok
+    assert findings.own_types(merged, batches, types.where(types != "own")) == []
+
+
+def test_a_shallow_query_is_reported(model):
+    cells = model.get_cells()
+    counts = np.random.default_rng(0).binomial(np.asarray(cells.counts, int), 0.05)
+    finding = findings.depth(model.vae, model.variables, cells._replace(counts=counts))
+    assert finding.ok is False
+    assert "shallow" in finding.text
 
 
 def test_a_model_without_batches_or_a_library_shows_both(adata):

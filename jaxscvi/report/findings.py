@@ -52,12 +52,16 @@ def convergence(history: dict[str, pd.DataFrame], n_cells: int) -> Finding:
     return Finding(topic, True, f"Training converged. {text}.")
 
 
-def overfitting(history: dict[str, pd.DataFrame]) -> Finding:
-    """Whether held-out cells were fitted better at an earlier epoch."""
+def overfitting(history: dict[str, pd.DataFrame], useful_epochs: float = math.inf) -> Finding:
+    """Whether held-out cells were fitted better earlier; with none, whether the run was long."""
     topic = "Overfitting"
     loss = np.ravel(history.get("elbo_validation", [np.nan]))
     if np.isnan(loss[-1]):
-        return Finding(topic, None, "No cells were held out. Train with train_size=0.9 to check.")
+        text = "No cells were held out. Train with train_size=0.9 to check."
+        if (n_epochs := len(history.get("elbo_train", ()))) > 4 * useful_epochs:
+            risk = f"{n_epochs} epochs may overfit, as data of this size need {useful_epochs}."
+            return Finding(topic, False, f"{risk} {text}")
+        return Finding(topic, None, text)
     rise = (loss[-1] - np.nanmin(loss)) / abs(loss[-1])
     text = f"The loss of held-out cells ended {rise:.2%} above its best"
     if rise > 0.015:
@@ -72,7 +76,7 @@ def mixing(z: np.ndarray, batches: pd.Series | None) -> Finding:
     if batches is None or batches.nunique() < 2:
         return Finding(topic, None, "There is 1 batch, so nothing to mix.")
     codes, names = pd.factorize(batches, use_na_sentinel=False)
-    near = NearestNeighbors(n_neighbors=min(30, len(z) - 1)).fit(z).kneighbors()[1]
+    near = _neighbours(z, 30)
     foreign, sizes = (codes[near] != codes[:, None]).mean(axis=1), np.bincount(codes)
     by_chance = 1 - (sizes - 1) / (len(z) - 1)
     text = (
@@ -84,6 +88,31 @@ def mixing(z: np.ndarray, batches: pd.Series | None) -> Finding:
         cause = "Either they hold cell types of their own, or a batch effect remains."
         return Finding(topic, False, f"{some(names[apart])} stay(s) apart. {text} {cause}")
     return Finding(topic, True, f"The batches mix. {text}")
+
+
+def own_types(z: np.ndarray, batches: pd.Series | None, types: pd.Series | None) -> list[Finding]:
+    """Whether the types that only one batch has stay apart. There is no finding if none does."""
+    if batches is None or types is None or batches.nunique() < 2 or types.equals(batches):
+        return []
+    table = pd.crosstab(types, batches)
+    sizes = table.sum(axis=1)
+    own = table.index[(table.max(axis=1) >= 0.95 * sizes) & (sizes >= 20)]
+    if own.empty:
+        return []
+    codes, batch, near = pd.factorize(types)[0], pd.factorize(batches)[0], _neighbours(z, 15)
+    # A cell with no label may well be of the same type.
+    is_stranger = (batch[near] != batch[:, None]) & (codes[near] != codes[:, None])
+    is_stranger &= codes[near] >= 0
+    merged = [name for name in own if is_stranger[(types == name).to_numpy()].mean() > 0.5]
+    if merged:
+        text = f"{some(merged)} come(s) from one batch, but lie(s) among other batches' types."
+        cause = "Either the batches name a type differently, or the model corrected too much."
+        return [Finding("Over-correction", False, f"{text} {cause}")]
+    return [Finding("Over-correction", True, f"Types from one batch stay apart: {some(own)}.")]
+
+
+def _neighbours(z: np.ndarray, n_neighbours: int) -> np.ndarray:
+    return NearestNeighbors(n_neighbors=min(n_neighbours, len(z) - 1)).fit(z).kneighbors()[1]
 
 
 def dimensions(mean: np.ndarray, variance: np.ndarray) -> Finding:
@@ -101,10 +130,20 @@ def dimensions(mean: np.ndarray, variance: np.ndarray) -> Finding:
 
 
 def depth(vae: core.VAE, variables: core.Variables, cells: core.Cells) -> Finding:
-    """Whether the same cells move when they are sequenced half as deeply.
+    """Whether a query is very shallow, or cells move when they are sequenced half as deeply.
 
     A correlation with depth would not tell: cell types really differ in their amount of RNA.
     """
+    typical, median = (
+        float(variables["statistics"]["typical_depth"]),
+        np.median(cells.counts.sum(1)),
+    )
+    if median < typical / 10:
+        text = (
+            f"A typical cell has {median:,.0f} counts, and the model learned from {typical:,.0f}."
+        )
+        advice = "The embedding may blur their types. Trust a label only as far as its probability."
+        return Finding("Depth", False, f"The cells are shallow. {text} {advice}")
     counts = np.random.default_rng(0).binomial(np.rint(cells.counts).astype(int), 0.5)
     halved = cells._replace(counts=counts.astype(np.float32))
     if cells.size_factor is not None:

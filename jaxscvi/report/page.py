@@ -17,6 +17,7 @@ from anndata import AnnData
 from matplotlib.figure import Figure
 
 from jaxscvi import pl
+from jaxscvi.core import recipe
 from jaxscvi.data import analysis, droplets
 from jaxscvi.data.columns import column
 from jaxscvi.report import findings
@@ -56,16 +57,22 @@ def write(
     rows = rows[analysis.sample_of(len(rows), _MOST_CELLS)]
     batch_key, label_key = batch_key or fields.batch_key, label_key or fields.labels_key
     keys = [key for key in (batch_key, label_key) if key is not None]
+    colours: dict[Any, pd.Series]
     colours = {key: column(model.adata.obs, key).iloc[rows].astype("category") for key in keys}
 
     z, variance = model.get_latent_representation(indices=rows, return_dist=True)
     checks = model.get_gene_checks(indices=rows)
     bad, few = findings.badly_fitted(checks, len(rows)), rows[analysis.sample_of(len(rows), 1000)]
+    config, batches, types = model.vae.config, colours.get(batch_key), colours.get(label_key)
+    if types is not None:
+        types = types.where(types != fields.unlabeled_category)
+    useful_epochs = recipe.useful_epochs(len(totals), 1 - checks.observed_zeros.mean())
     found = [
         *_droplets(model, totals, None if run is None else run.n_droplets),
         findings.convergence(model.history, len(totals)),
-        findings.overfitting(model.history),
-        findings.mixing(z, None if batch_key is None else colours[batch_key]),
+        findings.overfitting(model.history, np.inf if config.earlier_levels else useful_epochs),
+        findings.mixing(z, batches),
+        *findings.own_types(z, batches, types),
         findings.dimensions(z, variance),
         findings.depth(model.vae, model.variables, model.get_cells(indices=few)),
         findings.genes(bad, len(checks)),
@@ -77,7 +84,6 @@ def write(
         cells.obs[key] = values.array
     embeddings = [*(_plot(f"Cells by {k}.", pl.embedding, cells, k) for k in colours), by_depth]
 
-    config = model.vae.config
     recorded = ({} if run is None else run.settings) | {"seed": model.seed}
     recorded |= asdict(fields) | asdict(config) | versions()
     sample = f" The checks use {len(rows):,} of the cells." if len(rows) < len(totals) else ""
