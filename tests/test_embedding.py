@@ -27,22 +27,24 @@ def test_the_mixture_and_the_kl_term_match_scipy(model):
     np.testing.assert_allclose(terms.kl_z, log_posterior - log_prior, atol=1e-3)
 
 
-def test_the_contrast_is_infonce_within_each_batch_and_category():
+@pytest.mark.parametrize("outsiders", [0, 0.5])
+def test_the_contrast_is_infonce_mainly_within_each_batch_and_category(outsiders):
     rng = np.random.default_rng(0)
     first, second = rng.normal(0, 30, (2, 40, 5))
     cells = core.Cells(batch=rng.integers(2, size=40), categorical=rng.integers(3, size=(40, 1)))
-    cells.batch[0] = 2  # Alone in its batch, it has no rival and no loss.
+    cells.batch[0] = 2  # Alone in its batch, it has outsiders as its only rivals.
     terms = SimpleNamespace(posterior=SimpleNamespace(z_loc=first))
     model = SimpleNamespace(encode=lambda *_, **__: SimpleNamespace(z_loc=second))
-    found = core.Contrast(3.0, temperature=0.5)(None, terms, cells, model)
+    found = core.Contrast(3.0, temperature=0.5, outsiders=outsiders)(None, terms, cells, model)
 
     log_length = np.log(np.linalg.norm(first, axis=1))
     found -= 3 * 2 * (log_length - log_length.mean()) ** 2
+    nearness = np.exp((1 - cdist(first, second, "cosine")) / 0.5)
     groups = 3 * cells.batch + cells.categorical[:, 0]
-    for rows in (groups == group for group in np.unique(groups)):
-        scores = (1 - cdist(first[rows], second[rows], "cosine")) / 0.5
-        expected = -3 * special.log_softmax(scores, axis=1).diagonal()
-        np.testing.assert_allclose(found[rows], expected, atol=1e-3)
+    for cell, row in enumerate(nearness):
+        mates = groups == groups[cell]
+        rivals = row[mates].sum() + outsiders * mates.mean() * row[~mates].sum()
+        assert found[cell] == pytest.approx(-3 * np.log(row[cell] / rivals), abs=1e-3)
 
 
 def test_the_contrast_is_in_the_loss_but_not_in_the_elbo(model, paper):
@@ -87,6 +89,16 @@ def test_a_deep_model_keeps_its_dimensions_and_the_report_sees_a_collapse():
     collapsed = findings.dimensions(mean, np.ones_like(mean))
     assert not collapsed.ok
     assert "4 of 30" in collapsed.text
+
+
+def test_a_decoder_without_batch_norm_drops_units_in_training_only(adata, model):
+    plain = SCVI(adata, batch_key="batch", use_batch_norm="none").vae.config
+    assert (plain.decoder_dropout_rate, model.vae.config.decoder_dropout_rate) == (0.1, 0)
+    decoder, inputs = core.Decoder(plain), (np.ones((4, 20), "f4"), np.ones((4, 2), "f4"))
+    variables = decoder.init(KEY, *inputs, False)
+    for train in (True, False):
+        logits = decoder.apply(variables, *inputs, train, rngs={"dropout": KEY})[0]
+        assert (np.ptp(logits, axis=0).max() > 1e-4) == train
 
 
 def test_max_epochs_is_a_maximum_and_n_epochs_is_exact(adata, model):

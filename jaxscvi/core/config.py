@@ -28,6 +28,8 @@ class Config:
         The width of the hidden layers, the size of `z`, and the hidden layers in each network.
     dropout_rate, input_dropout_rate
         The share of the encoder's hidden units, and of its input genes, dropped in training.
+    decoder_dropout_rate
+        The share of the decoder's hidden units dropped in training.
     gene_likelihood
         "zinb", "nb" or "poisson".
     dispersion
@@ -81,6 +83,7 @@ class Config:
     n_components: int = 0
     contrast_weight: float = 0.0
     skip_connections: bool = False
+    decoder_dropout_rate: float = 0.0
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "n_categories", tuple(self.n_categories))
@@ -89,8 +92,8 @@ class Config:
             require_whole(name, getattr(self, name))
         require_whole("n_components", self.n_components, 0)
         require_between("contrast_weight", self.contrast_weight, 0, math.inf, "[)")
-        require_between("dropout_rate", self.dropout_rate, 0, 1, "[)")
-        require_between("input_dropout_rate", self.input_dropout_rate, 0, 1, "[)")
+        for name in ("dropout_rate", "input_dropout_rate", "decoder_dropout_rate"):
+            require_between(name, getattr(self, name), 0, 1, "[)")
         require_choice("gene_likelihood", self.gene_likelihood, LIKELIHOODS)
         require_choice("dispersion", self.dispersion, ("gene", "gene-batch"))
         require_choice("library", self.library, LIBRARIES)

@@ -39,7 +39,7 @@ def negative_elbo(params: Any, terms: ElboTerms, cells: Cells, kl_weight: Array)
 
 @dataclass(frozen=True)
 class Contrast:
-    """InfoNCE (van den Oord et al. 2018) among cells of the same batch and categories.
+    """InfoNCE (van den Oord et al. 2018), mainly among cells of the same batch and categories.
 
     A cell is encoded a second time, with other genes dropped, and must be told from the others by
     the angle of its mean. A batch effect is no help in that, so it leaves the embedding, yet no
@@ -54,19 +54,24 @@ class Contrast:
     evenness
         The weight of the variance of log lengths. Without it, common types would crowd around the
         origin, where a small step is a wide angle.
+    outsiders
+        How much the other batches' cells count as rivals, against those of a cell's own. With
+        none, a batch that lacks a type would spread into that type's place.
     """
 
     weight: float
     temperature: float = 0.4
     evenness: float = 2.0
+    outsiders: float = 0.2
 
     def __call__(self, params: Any, terms: ElboTerms, cells: Cells, model: Model) -> Array:
         first, second = terms.posterior.z_loc, model.encode(cells, train=True).z_loc
         scores = (first / _lengths(first)) @ (second / _lengths(second)).T / self.temperature
         given = [codes for codes in (cells.batch, cells.categorical) if codes is not None]
         levels = jnp.column_stack([jnp.zeros(len(scores), int), *given])
-        is_rival = (levels == levels[:, None]).all(axis=-1)
-        info_nce = jax.nn.logsumexp(scores, axis=1, where=is_rival) - jnp.diag(scores)
+        is_mate = (levels == levels[:, None]).all(axis=-1)
+        rivalry = jnp.where(is_mate, 1, self.outsiders * is_mate.mean(axis=1, keepdims=True))
+        info_nce = jax.nn.logsumexp(scores, axis=1, b=rivalry) - jnp.diag(scores)
         log_length = jnp.log(_lengths(first)[:, 0])
         return self.weight * (info_nce + self.evenness * (log_length - log_length.mean()) ** 2)
 

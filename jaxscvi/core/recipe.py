@@ -17,12 +17,16 @@ ANNEALING_EPOCHS = 4  # Those that follow an early stop.
 _LEAST_HEAD_SHARE = 0.25
 
 
-def integration_options(n_cells: int, n_batches: int) -> dict[str, Any]:
+def integration_options(
+    n_cells: int, n_batches: int, use_batch_norm: str = "both"
+) -> dict[str, Any]:
     """The options of `Config` that give the best embedding, where its defaults give the paper's."""
+    fixed = dict(n_latent=20, n_components=32, encode_covariates=True, skip_connections=True)
     # On few cells the contrast can be met by memorising them. With one batch it has less to do.
     weight = min(20, n_cells / 100) / (1 if n_batches > 1 else 2)
-    networks = {"n_latent": 20, "encode_covariates": True, "skip_connections": True}
-    return networks | {"n_components": 32, "contrast_weight": weight}
+    # Batch norm's noise stops a decoder from memorising few cells. Without it, dropout must.
+    rate = 0.0 if use_batch_norm in ("decoder", "both") else min(0.1, 300 / n_cells)
+    return fixed | {"contrast_weight": weight, "decoder_dropout_rate": rate}
 
 
 def default_batch_size(n_cells: int, platform: str = "cpu") -> int:

@@ -23,6 +23,7 @@ class HiddenLayers(nn.Module):
     @nn.compact
     def __call__(self, h: Array, covariates: Array | None, train: bool) -> Array:
         config = self.config
+        rate = config.dropout_rate if self.network == "encoder" else config.decoder_dropout_rate
         for i in range(config.n_layers):
             batch_norm = config.use_batch_norm in (self.network, "both")
             dense = nn.Dense(
@@ -42,8 +43,8 @@ class HiddenLayers(nn.Module):
             if config.use_layer_norm in (self.network, "both"):
                 h = nn.LayerNorm(epsilon=1e-5, scale_init=scale, name=f"layer_norm_{i}")(h)
             h = nn.relu(h)
-            if train and self.network == "encoder" and config.dropout_rate:
-                h = dropout(self.make_rng("dropout"), h, config.dropout_rate)
+            if train and rate:
+                h = dropout(self.make_rng("dropout"), h, rate)
             if is_skipped:
                 h += skipped
         return h
