@@ -121,6 +121,29 @@ def test_a_query_is_labelled_and_a_type_that_the_reference_lacks_stands_out(mapp
     assert unlike.drop("type3").max() < 0.15
 
 
+def test_a_shallow_batch_of_the_reference_is_left_to_the_classifier():
+    adata = datasets.simulate()
+    is_deep = (adata.obs.batch == "batch0").to_numpy() | (np.arange(600) % 3 == 0)
+    adata.obs["batch"], rng = np.where(is_deep, "deep", "shallow"), np.random.default_rng(0)
+    gains = np.where(is_deep[:, None], 100 * rng.lognormal(0, 2, 100), 1)
+    adata.X = rng.poisson(adata.X.toarray() * gains).astype("f4")
+    model = SCANVI(adata, batch_key="batch", labels_key="cell_type")
+    model.train(**QUIET)
+    assert (model.predict() == adata.obs.cell_type)[~is_deep].mean() > 0.97
+
+    swapped = adata.copy()
+    swapped.obs["cell_type"] = adata.obs.cell_type.map(
+        {"type0": "type1", "type1": "type0", "type2": "type2"}
+    )
+    model.adata = swapped
+    model.train(**QUIET)
+    assert (
+        model.predict(soft=True)["type0"][is_deep & (adata.obs.cell_type == "type1")].mean() > 0.8
+    )
+    with pytest.raises(ValueError, match="no n_components"):
+        SCANVI(adata, labels_key="cell_type", n_components=8)
+
+
 def test_a_very_shallow_query_is_labelled_as_well_as_by_naive_bayes(mapped, reference, query):
     query = query[query.obs.cell_type != "type3"].copy()
     query.X = np.random.default_rng(0).binomial(query.X.toarray().astype(int), 0.02)

@@ -110,6 +110,8 @@ def test_max_epochs_is_a_maximum_and_n_epochs_is_exact(adata, model):
     assert trained(max_epochs=400).get_elbo() == model.get_elbo()
     for options in ({"n_epochs": 70}, {"max_epochs": 70, "n_epochs_kl_warmup": 68}):
         assert len(trained(**options).history["elbo_train"]) == 70
+    usual = len(model.history["elbo_train"])
+    assert len(trained(max_epochs=400, n_epochs_kl_warmup=9).history["elbo_train"]) == usual + 9
     with pytest.raises(ValueError, match="not both"):
         trained(max_epochs=3, n_epochs=3)
     assert recipe.useful_epochs(10**6, 0.1) > 5 * core.default_epochs(10**6, 0.1)

@@ -430,7 +430,7 @@ def test_a_loss_keeps_its_own_arguments_and_cannot_move_the_batch_statistics(pap
         step(penalties=[lambda params, terms, cells: terms.z])
 
 
-def test_a_posterior_needs_no_variance_and_a_whole_prior_takes_a_query(adata, train):
+def test_a_posterior_needs_no_variance_and_a_whole_prior_takes_a_query(adata, train, tmp_path):
     class Transformed(core.Posterior):
         @property
         def z(self):
@@ -452,6 +452,7 @@ def test_a_posterior_needs_no_variance_and_a_whole_prior_takes_a_query(adata, tr
             return jax.random.normal(key, (n_cells, 10))
 
     model = train(adata, posterior=Transformed, prior=Whole())
+    assert {found.topic: found.ok for found in model.report(tmp_path / "a")}["Dimensions"] is None
     before, query = model.get_latent_representation(), adata[:99].copy()
     query.obs["batch"] = "new"
     mapped = SCVI.load_query_data(query, model)

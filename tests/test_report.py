@@ -9,7 +9,7 @@ import pytest
 from matplotlib.figure import Figure
 from sklearn.metrics import adjusted_rand_score
 
-from jaxscvi import SCVI, datasets, metrics, pl
+from jaxscvi import SCANVI, SCVI, datasets, metrics, pl
 from jaxscvi.data import analysis
 from jaxscvi.report import findings
 
@@ -71,6 +71,17 @@ def test_a_type_of_one_batch_that_merged_into_another_is_reported():
     assert finding.text.startswith("'own'")
     assert findings.own_types(merged, batches, types.where(types != "common"))[0].ok
     assert findings.own_types(merged, batches, types.where(types != "own")) == []
+
+
+@pytest.mark.filterwarnings("ignore:Observation names")
+def test_unlabelled_cells_are_no_type_and_cell_names_may_repeat(adata, train, tmp_path):
+    adata.obs["type"] = np.where(adata.obs.batch == "batch0", adata.obs.cell_type.cat.codes, -1)
+    adata.obs_names = [str(i % 300) for i in range(600)]
+    model = SCANVI.from_scvi_model(train(adata), -1, "type")
+    model.train(3, **QUIET)
+    (finding,) = (f for f in model.report(tmp_path / "a.html") if f.topic == "Over-correction")
+    assert finding.ok
+    assert "-1" not in finding.text
 
 
 def test_a_shallow_query_is_reported(model):

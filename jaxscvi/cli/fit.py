@@ -164,7 +164,7 @@ def _write_results(
     steps.write_result(inputs, rows, arguments, draft / folder.RESULT, X_scVI=z, X_umap=umap)
 
     groupby = arguments.groupby
-    if groupby is None or groupby not in model.adata.obs:
+    if is_clustered := groupby is None or groupby not in model.adata.obs:
         # The model's batches or labels may be in an earlier column of that name.
         groupby = "leiden" if "leiden" not in model.adata.obs else "leiden of this run"
         model.adata.obs[groupby] = clusters
@@ -173,7 +173,7 @@ def _write_results(
 
     settings = {"command": arguments.command_line, "epochs": len(model.history["elbo_train"])}
     n_droplets = None if arguments.keep_droplets else adata.n_obs - len(rows)
-    run = page.Run(umap, markers, settings, n_droplets)
+    run = page.Run(umap, markers, settings, n_droplets, is_clustered)
     for finding in page.write(model, draft / folder.REPORT, groupby, run=run):
         if finding.ok is False:
             logger.warning("%s: %s", finding.topic, finding.text)

@@ -9,12 +9,13 @@ from jax import Array
 from jaxscvi.compiler.cpu_forms import exact_product
 from jaxscvi.core.cells import Cells, measured_counts
 from jaxscvi.core.outputs import encode
+from jaxscvi.core.statistics import least_depth
 from jaxscvi.core.vae import VAE, Variables
 
 _CLASSIFIER_SHARE = 0.6  # Over half, so that a batch effect cannot overrule it where it is sure.
 # A cell's counts are not independent, so however many there are, they are worth at most this many.
 _EFFECTIVE_COUNTS = 40
-# At this share of the reference's typical depth, the classifier has lost half of its say.
+# At this share of the reference's `least_depth`, the classifier has lost half of its say.
 _SHALLOW = 0.07
 
 
@@ -29,7 +30,7 @@ def label_probabilities(vae: VAE, variables: Variables, cells: Cells) -> Array:
     statistics = variables["statistics"]
     if "profiles" not in statistics["labels"]:
         return by_z
-    depth = measured_counts(cells).sum(axis=1, keepdims=True) / statistics["typical_depth"]
+    depth = measured_counts(cells).sum(axis=1, keepdims=True) / least_depth(vae.config, statistics)
     weight = _CLASSIFIER_SHARE * depth**2 / (depth**2 + _SHALLOW**2)
     return weight * by_z + (1 - weight) * _naive_bayes(statistics["labels"], cells)
 

@@ -156,6 +156,11 @@ def library_statistics(batch: np.ndarray, n_batches: int, totals: np.ndarray) ->
     }
 
 
+def least_depth(config: Config, statistics: dict[str, Any]) -> Any:
+    """A typical cell's total count in the shallowest batch that the networks learned from."""
+    return np.e ** statistics["library_mean"][: config.reference_levels[0]].min()
+
+
 def _towards_patterns(
     shares: np.ndarray, depth: np.ndarray, overall: np.ndarray, rank: int
 ) -> np.ndarray:

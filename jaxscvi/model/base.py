@@ -190,7 +190,7 @@ class BaseModel:
         ----------
         max_epochs
             The most epochs to run. The run is shorter if more would overfit, unless you bring
-            your own `optimizer` or a warm-up that needs them.
+            your own `optimizer`. A warm-up that you ask for adds to its length.
         n_epochs, batch_size
             The exact epochs, and the minibatch. By default they follow from the size of the data.
         train_size
@@ -228,6 +228,8 @@ class BaseModel:
                 for variables, history in run:
                     self._variables, self._history = variables, before.history + history
                     self._require_data().batches_checked = True
+                    if not self.vae.config.earlier_levels:  # The limit was for earlier weights.
+                        self.schema = replace(self.schema, novelty_limit=None)
                     if self._history or self._stage is Stage.NEW:
                         self._stage = Stage.TRAINED
         except KeyboardInterrupt:

@@ -42,7 +42,7 @@ class SCANVI(BaseModel):
     linear_classifier
         Whether the classifier goes without hidden layers.
     **options
-        Those of `SCVI`, but for `prior`.
+        Those of `SCVI`, but for `prior` and `n_components`: the labels give the prior.
     """
 
     kind = "SCANVI"
@@ -56,6 +56,8 @@ class SCANVI(BaseModel):
         linear_classifier: bool = False,
         **options: Any,
     ) -> None:
+        if options.get("n_components"):
+            raise ValueError("SCANVI's labels give z its prior, so it takes no n_components.")
         unlabelled = SCVI(adata, labels_key=labels_key, **options)
         super().__init__(*_with_labels(unlabelled, None, unlabeled_category, linear_classifier))
 
@@ -93,12 +95,7 @@ class SCANVI(BaseModel):
             scvi_model = SCVI.from_contents(scvi_model.contents, adata)
         contents, own = _with_labels(scvi_model, labels_key, unlabeled_category, linear_classifier)
         model = cls.from_contents(contents, own.source, own.data)
-        data, n_labels = model._training_data(), len(model.schema.labels)
-        label, blocks = data.covariates.label, data.blocks(np.arange(len(data)))
-        sums = np.zeros((n_labels, model.vae.config.n_genes))
-        for place, counts in blocks:
-            sums += sums_by_label(n_labels, label[place], counts)
-        statistics = {"labels": label_statistics(label, sums)}
+        statistics = {"labels": model._label_statistics()}
         model._variables = core.extend_variables(model.vae, model._key, variables, statistics)
         return model
 
@@ -111,8 +108,19 @@ class SCANVI(BaseModel):
             own.labels = label_codes(own.source.obs, self.schema.fields, self.schema.labels)
         return replace(data, covariates=data.covariates._replace(label=own.labels))
 
+    def _label_statistics(self) -> dict[str, Any]:
+        data, n_labels = self._training_data(), self.vae.config.n_labels
+        label, sums = data.covariates.label, np.zeros((n_labels, self.vae.config.n_genes))
+        for place, counts in data.blocks(np.arange(len(data))):
+            sums += sums_by_label(n_labels, label[place], counts)
+        return label_statistics(label, sums)
+
     def _record_fit(self, reference: Evaluator) -> None:
         super()._record_fit(reference)
+        # The run may have been on other cells or labels than those that naive Bayes counted.
+        statistics, found = self.variables["statistics"], self._label_statistics()
+        labels = statistics["labels"] | {name: found[name] for name in ("profiles", "sizes")}
+        self._variables = self.variables | {"statistics": statistics | {"labels": labels}}
         if self.vae.likelihood is None:  # The user's own may give a zero no probability.
             limit = novelty.limit_of(reference, self._key)
             self.schema = replace(self.schema, novelty_limit=limit)

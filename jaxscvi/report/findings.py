@@ -9,6 +9,7 @@ from sklearn.neighbors import NearestNeighbors
 
 from jaxscvi import core
 from jaxscvi.compiler.programs import Program
+from jaxscvi.core.statistics import least_depth
 from jaxscvi.support.messages import some, spelled
 
 
@@ -92,9 +93,9 @@ def mixing(z: np.ndarray, batches: pd.Series | None) -> Finding:
 
 def own_types(z: np.ndarray, batches: pd.Series | None, types: pd.Series | None) -> list[Finding]:
     """Whether the types that only one batch has stay apart. There is no finding if none does."""
-    if batches is None or types is None or batches.nunique() < 2 or types.equals(batches):
+    if batches is None or types is None or batches.nunique() < 2:
         return []
-    table = pd.crosstab(types, batches)
+    table = pd.crosstab(types.array, batches.array)
     sizes = table.sum(axis=1)
     own = table.index[(table.max(axis=1) >= 0.95 * sizes) & (sizes >= 20)]
     if own.empty:
@@ -115,11 +116,13 @@ def _neighbours(z: np.ndarray, n_neighbours: int) -> np.ndarray:
     return NearestNeighbors(n_neighbors=min(n_neighbours, len(z) - 1)).fit(z).kneighbors()[1]
 
 
-def dimensions(mean: np.ndarray, variance: np.ndarray) -> Finding:
+def dimensions(mean: np.ndarray, variance: np.ndarray | None) -> Finding:
     """Whether the embedding has collapsed, from its posterior: two arrays of (cells, n_latent).
 
     A dimension is in use if cells differ in it by over a twentieth of the variance of each.
     """
+    if variance is None:
+        return Finding("Dimensions", None, "The model's posterior gives no variance.")
     n_used, n_latent = int((mean.var(axis=0) > variance.mean(axis=0) / 20).sum()), mean.shape[1]
     text = f"{n_used} of {n_latent} dimensions are in use."
     if n_used < min(n_latent, 12) / 2:
@@ -134,14 +137,9 @@ def depth(vae: core.VAE, variables: core.Variables, cells: core.Cells) -> Findin
 
     A correlation with depth would not tell: cell types really differ in their amount of RNA.
     """
-    typical, median = (
-        float(variables["statistics"]["typical_depth"]),
-        np.median(cells.counts.sum(1)),
-    )
-    if median < typical / 10:
-        text = (
-            f"A typical cell has {median:,.0f} counts, and the model learned from {typical:,.0f}."
-        )
+    least = float(least_depth(vae.config, variables["statistics"]))
+    if (median := np.median(cells.counts.sum(axis=1))) < least / 10:
+        text = f"They have about {median:,.0f} counts, and the training cells {least:,.0f} or more."
         advice = "The embedding may blur their types. Trust a label only as far as its probability."
         return Finding("Depth", False, f"The cells are shallow. {text} {advice}")
     counts = np.random.default_rng(0).binomial(np.rint(cells.counts).astype(int), 0.5)

@@ -4,7 +4,7 @@ import base64
 import io
 import platform
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from html import escape
 from importlib.metadata import version
 from importlib.resources import files
@@ -20,6 +20,7 @@ from jaxscvi import pl
 from jaxscvi.core import recipe
 from jaxscvi.data import analysis, droplets
 from jaxscvi.data.columns import column
+from jaxscvi.data.labels import given_labels
 from jaxscvi.report import findings
 from jaxscvi.report.findings import Finding
 
@@ -36,12 +37,16 @@ def versions() -> dict[str, str]:
 
 
 class Run(NamedTuple):
-    """What the command has at hand. `n_droplets` were left out, or None if none were looked for."""
+    """What the command has at hand. `n_droplets` were left out, or None if none were looked for.
+
+    `is_clustered` says that the groups are clusters of the embedding, and so cannot test it.
+    """
 
     umap: np.ndarray
     markers: pd.DataFrame
     settings: dict[str, Any]
     n_droplets: int | None
+    is_clustered: bool
 
 
 def write(
@@ -60,12 +65,18 @@ def write(
     colours: dict[Any, pd.Series]
     colours = {key: column(model.adata.obs, key).iloc[rows].astype("category") for key in keys}
 
-    z, variance = model.get_latent_representation(indices=rows, return_dist=True)
+    try:
+        z, variance = model.get_latent_representation(indices=rows, return_dist=True)
+    except NotImplementedError:  # NumPyro knows none for a flow, say.
+        z, variance = model.get_latent_representation(indices=rows), None
     checks = model.get_gene_checks(indices=rows)
     bad, few = findings.badly_fitted(checks, len(rows)), rows[analysis.sample_of(len(rows), 1000)]
-    config, batches, types = model.vae.config, colours.get(batch_key), colours.get(label_key)
-    if types is not None:
-        types = types.where(types != fields.unlabeled_category)
+    config, batches = model.vae.config, colours.get(batch_key)
+    types_key = fields.labels_key if run and run.is_clustered else label_key
+    types = None
+    if types_key not in (None, batch_key):
+        labels = given_labels(model.adata.obs, replace(fields, labels_key=types_key))
+        types = pd.Series(labels[rows])
     useful_epochs = recipe.useful_epochs(len(totals), 1 - checks.observed_zeros.mean())
     found = [
         *_droplets(model, totals, None if run is None else run.n_droplets),

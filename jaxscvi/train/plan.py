@@ -96,8 +96,8 @@ class Plan:
         # A larger minibatch takes fewer steps in an epoch, so it has use for more epochs.
         stretch = math.sqrt(max(1, batch_size / core.default_batch_size(n_cells)))
         useful = math.ceil(stretch * _recipe_epochs(recipe.useful_epochs, config, feed, fresh))
-        warmup = self.kl_warmup_steps(feed.steps_per_epoch, 0) / feed.steps_per_epoch
-        if self.max_epochs <= useful or self.optimizer is not None or warmup > useful:
+        useful += math.ceil(self.kl_warmup_steps(feed.steps_per_epoch, 0) / feed.steps_per_epoch)
+        if self.max_epochs <= useful or self.optimizer is not None:
             return self.max_epochs
         forced = spelled("n_epochs", "--n-epochs")
         logger.info("Training for %d epochs; more seldom help. %s forces more.", useful, forced)

@@ -88,7 +88,7 @@ def _normal(out: Array, least_variance: float) -> dist.Normal:
 
 
 def label_statistics(label: np.ndarray, sums: np.ndarray) -> dict[str, Any]:
-    """The uniform `p(y)`, weights that lift rare labels in the loss, and what `naive_bayes` needs.
+    """The uniform `p(y)`, weights that lift rare labels in the loss, and what naive Bayes needs.
 
     `label` has the training cells' codes, of shape (cells,), with -1 for no label. `sums` has the
     counts of each label's cells, of shape (labels, genes).
