@@ -75,6 +75,7 @@ def test_early_stopping_keeps_the_best_epoch(adata):
     model = SCVI(adata[:100], input_dropout_rate=0)
     model.train(
         400,
+        train_size=0.9,
         early_stopping=True,
         early_stopping_patience=4,
         optimizer=optax.adam(0.01),

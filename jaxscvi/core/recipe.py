@@ -12,20 +12,21 @@ import optax
 
 PEAK_LEARNING_RATE = 0.015
 KL_WARMUP_SHARE = 0.02
-ANNEALING_EPOCHS = 4  # Those that follow an early stop.
+ANNEALING_EPOCHS = 10  # Those that follow an early stop.
 # Full weight decay in the decoder's heads would blur the rarer genes into one another.
 _LEAST_HEAD_SHARE = 0.25
 
 
 def integration_options(
-    n_cells: int, n_batches: int, use_batch_norm: str = "both"
+    n_cells: int, n_batches: int, n_layers: int = 1, use_batch_norm: str = "both"
 ) -> dict[str, Any]:
     """The options of `Config` that give the best embedding, where its defaults give the paper's."""
     fixed = dict(n_latent=20, n_components=32, encode_covariates=True, skip_connections=True)
     # On few cells the contrast can be met by memorising them. With one batch it has less to do.
     weight = min(20, n_cells / 100) / (1 if n_batches > 1 else 2)
-    # Batch norm's noise stops a decoder from memorising few cells. Without it, dropout must.
-    rate = 0.0 if use_batch_norm in ("decoder", "both") else min(0.1, 300 / n_cells)
+    # Batch norm's noise keeps a small decoder from memorising few cells. Others need dropout.
+    rate = 0.05 * (n_layers > 1) + 0.1 * (use_batch_norm not in ("decoder", "both"))
+    rate *= min(1, 3000 / n_cells)
     return fixed | {"contrast_weight": weight, "decoder_dropout_rate": rate}
 
 

@@ -195,7 +195,7 @@ class BaseModel:
             The exact epochs, and the minibatch. By default they follow from the size of the data.
         train_size
             The share of cells to train on; the rest give "elbo_validation". By default all, or
-            0.9 with early stopping.
+            0.95 with early stopping.
         early_stopping, early_stopping_patience
             Stop after that many epochs without a better validation loss. The best epoch then
             anneals for a few more, unless you bring your own `optimizer`.

@@ -120,7 +120,7 @@ def split(data: Dataset, rows: np.ndarray, plan: Plan, seed: int) -> tuple[np.nd
     if n_empty := np.count_nonzero(data.totals[rows] == 0):
         logger.warning("%d cell(s) have no counts and are left out of training.", n_empty)
     rows = rows[data.totals[rows] > 0]
-    share = plan.train_size or (0.9 if plan.early_stopping else 1.0)
+    share = plan.train_size or (0.95 if plan.early_stopping else 1.0)
     n_held = 0 if share == 1 else max(1, round((1 - share) * len(rows)))
     if len(rows) - n_held < 2:
         raise ValueError(
