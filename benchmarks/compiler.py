@@ -33,7 +33,7 @@ WITHOUT = {
     "logarithms": plain(cpu_forms.log, cpu_forms.log1p),
     "one_hot_product": plain(cpu_forms.one_hot_product),
     "row_sums": plain(cpu_forms.row_sums),
-    "hashed_noise": patch.object(hashed_noise, "_uniform", jax.random.uniform),
+    "hashed_noise": patch.object(hashed_noise, "uniform", jax.random.uniform),
     "compiler options": patch("jaxscvi.compiler.programs.tuned", lambda f, *_, **__: jax.jit(f)),
 }
 

@@ -44,7 +44,7 @@ def python_for(library: str, args: argparse.Namespace) -> str:
 
 def run_worker(args: argparse.Namespace, job: dict, environment: dict | None = None) -> Any:
     """Run `worker.py` on `job`, with the Python that has the job's library."""
-    command = [python_for(job["library"], args), HERE / "worker.py"]
+    command = [job.get("python") or python_for(job["library"], args), HERE / "worker.py"]
     command.append(json.dumps(job | {"start": time.time()}, default=str))
     done = subprocess.run(
         command, capture_output=True, text=True, env=os.environ | (environment or {})

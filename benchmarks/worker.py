@@ -7,6 +7,7 @@ import json
 import re
 import resource
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from importlib import import_module
@@ -91,6 +92,37 @@ def fit(job: dict) -> dict:
         )
         result |= neighbour_scores(z, adata.obs[job["label_key"]].to_numpy())
     return result
+
+
+def predictive(job: dict) -> dict:
+    """Train for one epoch, and draw five samples of every count."""
+    model = make(job, anndata.read_h5ad(job["file"]))
+    model.train(max_epochs=1, enable_progress_bar=False)
+    model.posterior_predictive_sample(n_samples=5)
+    return {"seconds": time.time() - job["start"], "peak_mib": peak_mib()}
+
+
+def command(job: dict) -> dict:
+    """`jaxscvi fit`."""
+    from jaxscvi import cli
+
+    batches = ["--batch-key", job["batch_key"]] if job["batch_key"] else []
+    with tempfile.TemporaryDirectory() as folder:
+        cli.main(["fit", job["file"], *batches, "-o", folder])
+        return {"seconds": time.time() - job["start"], "peak_mib": peak_mib()}
+
+
+def harmony(job: dict) -> dict:
+    """scanpy's PCA of the log counts, kept sparse and unscaled, which is fastest; then Harmony."""
+    import harmonypy
+    import scanpy
+
+    adata = anndata.read_h5ad(job["file"])
+    scanpy.pp.normalize_total(adata)
+    scanpy.pp.log1p(adata)
+    scanpy.pp.pca(adata, 30, svd_solver=job["solver"])
+    harmonypy.run_harmony(adata.obsm["X_pca"], adata.obs, job["batch_key"], verbose=False)
+    return {"seconds": time.time() - job["start"], "peak_mib": peak_mib()}
 
 
 def embed(job: dict) -> dict:
@@ -306,7 +338,7 @@ def own_loop_step(job: dict, adata: anndata.AnnData) -> float:
     from jaxscvi import core
 
     model, key = make(job, adata), jax.random.key(0)
-    cells = model.schema.encode(adata).dense(np.arange(adata.n_obs), compact=True)
+    cells = model.schema.encode(adata).dense(np.arange(adata.n_obs))
     variables = core.init_variables(model.vae, key, core.summarise(model.vae.config, cells))
     state = core.init(model.vae, key, variables, core.default_optimizer(STEPS, *adata.shape, True))
     order = np.random.default_rng(0).permutation(adata.n_obs).reshape(STEPS, STEP_CELLS)
@@ -330,6 +362,6 @@ def environment(library: str) -> dict:
 
 if __name__ == "__main__":
     job = json.loads(sys.argv[1])
-    tasks = {task.__name__: task for task in (fit, step, embed, atlas, outputs, annotate)}
-    result = tasks[job["task"]](job)
+    tasks = (fit, predictive, command, harmony, step, embed, atlas, outputs, annotate)
+    result = {task.__name__: task for task in tasks}[job["task"]](job)
     print(json.dumps(result | {"environment": environment(job["library"])}, default=float))

@@ -7,13 +7,14 @@ from jaxscvi import core, distributions
 from jaxscvi.core import train_step
 
 if TYPE_CHECKING:
-    from jaxscvi import datasets, metrics, pl
+    from jaxscvi import bench, datasets, metrics, pl
     from jaxscvi.data.files import Files
     from jaxscvi.model import SCANVI, SCVI
 
 __version__ = "0.3.0"
 __all__ = [
-    "SCANVI", "SCVI", "Files", "core", "datasets", "distributions", "metrics", "pl", "train_step",
+    "SCANVI", "SCVI", "Files", "bench", "core", "datasets", "distributions", "metrics", "pl",
+    "train_step",
 ]  # fmt: skip
 _HOMES = {"SCANVI": "model", "SCVI": "model", "Files": "data.files"}
 

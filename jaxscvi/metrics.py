@@ -11,7 +11,7 @@ from scipy.special import expit, logit, ndtr
 from sklearn import cluster, metrics, neighbors
 
 from jaxscvi.data.counts import read_counts
-from jaxscvi.support.messages import require_between, require_choice
+from jaxscvi.support.messages import require_between, require_choice, require_whole
 
 
 class Entries(NamedTuple):
@@ -62,9 +62,26 @@ def imputation_error(imputed: ArrayLike, entries: Entries) -> float:
     return float(np.median(np.abs(found - entries.counts)))
 
 
-def silhouette(embedding: ArrayLike, labels: ArrayLike) -> float:
-    """The mean silhouette width of `labels` (cells,) in `embedding` (cells, dimensions)."""
-    return float(metrics.silhouette_score(embedding, _codes(labels, embedding)))
+def silhouette(
+    embedding: ArrayLike, labels: ArrayLike, n_cells: int | None = 10_000, seed: int = 0
+) -> float:
+    """The mean silhouette width of `labels` (cells,) in `embedding` (cells, dimensions).
+
+    The mean is over `n_cells` random cells, each measured against every cell. None takes all.
+    """
+    codes, points = _codes(labels, embedding), np.asarray(embedding)
+    sizes, chosen = np.bincount(codes), _sample(len(codes), n_cells, seed)
+    if not 1 < len(sizes) < len(codes):
+        raise ValueError(f"A silhouette needs 2 to {len(codes) - 1} labels, not {len(sizes)}.")
+    points, own = points - points.mean(axis=0), (np.arange(len(chosen)), codes[chosen])
+    by_label, starts = points[np.argsort(codes)], np.cumsum(sizes) - sizes
+    chunks = metrics.pairwise_distances_chunked(points[chosen], by_label, working_memory=32)
+    sums = np.vstack([np.add.reduceat(chunk, starts, axis=1) for chunk in chunks])
+    n_mates, means = sizes[codes[chosen]] - 1, sums / sizes
+    means[own] = np.inf
+    within, between = sums[own] / np.maximum(n_mates, 1), means.min(axis=1)
+    widths = (between - within) / np.maximum(within, between).clip(1e-30)
+    return float(np.mean(widths * (n_mates > 0)))
 
 
 def clustering_scores(
@@ -93,25 +110,34 @@ def batch_mixing_entropy(
     It is the mean over `n_cells` random cells of `embedding` (cells, dimensions); None takes all.
     """
     codes, points = _codes(batches, embedding), np.asarray(embedding)
-    chosen = np.random.default_rng(seed).permutation(len(codes))[:n_cells]
-    search = neighbors.NearestNeighbors(n_neighbors=n_neighbours + 1).fit(points)
-    near = search.kneighbors(points[chosen], return_distance=False)[:, 1:]
+    near = _neighbours(points, _sample(len(codes), n_cells, seed), n_neighbours)
     return float(np.mean([stats.entropy(np.bincount(row)) for row in codes[near]]))
 
 
-def protein_enrichment(embedding: ArrayLike, proteins: ArrayLike, n_neighbours: int = 100) -> float:
+def protein_enrichment(
+    embedding: ArrayLike,
+    proteins: ArrayLike,
+    n_neighbours: int = 100,
+    n_cells: int | None = 10_000,
+    seed: int = 0,
+) -> float:
     """How many times more than by chance two cells are neighbours by both RNA and protein.
 
     Parameters
     ----------
     embedding, proteins
         Shapes (cells, dimensions) and (cells, proteins). The protein counts get a centred log.
+    n_cells
+        How many random cells to look at the neighbours of. None takes all.
     """
     logged = np.log1p(np.asarray(proteins, float))
-    by_protein = neighbors.kneighbors_graph(logged - logged.mean(axis=1)[:, None], n_neighbours)
-    by_rna = neighbors.kneighbors_graph(embedding, n_neighbours)
-    n_pairs = len(logged) * (len(logged) - 1)
-    return float(by_protein.multiply(by_rna).sum() * n_pairs / (by_protein.sum() * by_rna.sum()))
+    spaces = np.asarray(embedding), logged - logged.mean(axis=1)[:, None]
+    if len(spaces[0]) != len(logged):
+        raise ValueError(f"There are {len(spaces[0]):,} cells, but proteins of {len(logged):,}.")
+    chosen = _sample(len(logged), n_cells, seed)
+    both = np.sort(np.hstack([_neighbours(points, chosen, n_neighbours) for points in spaces]))
+    n_shared = (np.diff(both) == 0).sum(axis=1).mean()
+    return float(n_shared * (len(logged) - 1) / n_neighbours**2)
 
 
 def de_auroc(scores: ArrayLike, adjusted_p: ArrayLike, alpha: float = 0.05) -> float:
@@ -143,6 +169,21 @@ def idr(first: ArrayLike, second: ArrayLike, n_iterations: int = 200) -> float:
         product = np.average((z - mean).prod(axis=0), weights=weights)
         spread, correlation = np.sqrt(variance), np.clip(product / variance, 0, 0.999)
     return share
+
+
+def _sample(n_all: int, n_cells: int | None, seed: int) -> np.ndarray:
+    if n_cells is not None:
+        require_whole("n_cells", n_cells)
+    return np.random.default_rng(seed).permutation(n_all)[:n_cells]
+
+
+def _neighbours(points: np.ndarray, chosen: np.ndarray, n_neighbours: int) -> np.ndarray:
+    """The nearest other cells of each `chosen` one: shape (chosen, n_neighbours)."""
+    search = neighbors.NearestNeighbors(n_neighbors=n_neighbours + 1, algorithm="brute")
+    near = search.fit(points).kneighbors(points[chosen], return_distance=False)
+    # Among identical cells, a cell need not come first in its own list.
+    itself_last = np.argsort(near == chosen[:, None], kind="stable")
+    return np.take_along_axis(near, itself_last, axis=1)[:, :-1]
 
 
 def _codes(labels: Any, embedding: Any) -> np.ndarray:

@@ -3,6 +3,7 @@ import jax
 import numpy as np
 import pytest
 
+from jaxscvi.compiler import products
 from jaxscvi.compiler.cpu_forms import log, log1p, one_hot_product, row_sums
 from jaxscvi.compiler.programs import Program
 
@@ -54,6 +55,18 @@ def test_a_lookup_and_its_gradient_are_the_plain_products():
 def test_row_sums_match_numpy():
     values = np.random.default_rng(0).random((9, 333), np.float32)
     np.testing.assert_allclose(row_sums(values), values.sum(axis=1, dtype=float), rtol=1e-6)
+
+
+@pytest.mark.parametrize("shape", [(300, 20), (20, 300)])
+def test_a_rounded_product_and_its_gradients_are_near_the_plain_ones(shape):
+    rng = np.random.default_rng(0)
+    x, weights = (rng.normal(size=size).astype("f4") for size in ((16, shape[0]), shape))
+    by_result = rng.normal(size=(16, shape[1])).astype("f4")
+    result, backward = jax.vjp(products.bfloat16_product, x, weights)
+    expected = x @ weights, by_result @ weights.T, x.T @ by_result
+    for found, plain in zip((result, *backward(by_result)), expected, strict=True):
+        assert found.dtype == np.float32
+        assert 1e-4 < np.linalg.norm(found - plain) / np.linalg.norm(plain) < 2**-8
 
 
 def test_other_platforms_get_the_plain_forms(monkeypatch):

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxscvi import SCVI, core, datasets
+from jaxscvi.de import samples
 from jaxscvi.de.tables import calls
 from jaxscvi.evaluate import evaluator
 
@@ -287,3 +288,15 @@ def test_donors_pooled_across_batches(donors, n_donors):
     assert not called(adata, idx1=leaning)
     adata.obs["person"] = person + n_donors * leaning
     assert not called(adata, idx1=leaning)
+
+
+@given(st.integers(0, 1000))
+def test_the_sparse_basis_spans_the_weighted_design(seed):
+    rng = np.random.default_rng(seed)
+    sample, weights = rng.integers(12, size=20), rng.uniform(1, 30, (20, 1))
+    block = np.where(rng.random(20) < seed % 3 / 5, rng.integers(4, size=20), sample // 3)
+    bases = (samples._basis_of(codes, weights) for codes in (sample, block))
+    basis = samples._extended(*bases).toarray()
+    design = np.sqrt(weights) * np.hstack([np.eye(12)[sample], np.eye(4)[block]])
+    assert basis.shape[1] == np.linalg.matrix_rank(design)
+    np.testing.assert_allclose(basis @ basis.T, design @ np.linalg.pinv(design, 1e-9), atol=1e-8)

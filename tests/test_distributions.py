@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from numpyro.infer import MCMC, NUTS
 from scipy import special, stats
 
-from jaxscvi.distributions import ZINB, NegativeBinomial
+from jaxscvi.distributions import ZINB, NegativeBinomial, sampling
 
 
 def scipy_zinb(x, mu, theta, gate):
@@ -151,6 +151,31 @@ def test_moments_and_samples_agree_with_the_probabilities(counts):
     draws = counts.sample(jax.random.key(0), (40_000,))
     assert counts.support(draws).all()
     np.testing.assert_allclose(np.bincount(draws, minlength=200) / len(draws), mass, atol=0.01)
+
+
+def test_gamma_draws_follow_scipy():
+    concentrations = np.float32([0.1, 0.7, 1, 3, 50, 1e4])
+    draws = sampling.gamma(jax.random.key(0), concentrations, (50_000, 6))
+    uniforms = stats.gamma.cdf(np.float64(draws), concentrations)
+    assert stats.kstest(uniforms, "uniform").pvalue.min() > 0.001
+    assert np.abs(np.corrcoef(uniforms.T) - np.eye(6)).max() < 0.02
+
+
+def test_poisson_quantiles_are_scipys():
+    u = np.float32([2**-24, *np.linspace(1e-4, 1 - 1e-4, 4000), 1 - 2**-24])[:, None]
+    rate = np.float32([0, 1e-9, 0.01, 1, 7, 15.99, 16, 40, 1000, 1e5])
+    counts = np.asarray(sampling.poisson_quantile(u, rate))
+    assert (stats.poisson.cdf(counts, rate) > u - 5e-5).all()
+    assert (stats.poisson.cdf(counts - 1, rate) < u + 5e-5).all()
+    assert (counts <= stats.poisson.isf(1e-9, rate + 1e-12) + 1).all()
+
+
+def test_draws_of_other_keys_and_entries_are_independent():
+    draws = jax.vmap(ZINB(np.full(3000, 5.0), 2.0, -1.0).sample)(
+        jax.random.split(jax.random.key(0), 20)
+    )
+    shifted = [np.roll(draws[0], shift) for shift in (1, 2, 256)]
+    assert np.abs(np.corrcoef([*draws, *shifted]) - np.eye(23)).max() < 0.075
 
 
 @pytest.mark.parametrize("make", [lambda mu, t: ZINB(mu, t, 0.0), NegativeBinomial])

@@ -59,7 +59,7 @@ def test_presets_and_the_options_that_replace_them(adata):
         return SCVI(adata, batch_key="batch", **options).vae.config
 
     assert config(preset="paper") == core.Config(100, 2)
-    assert config() == core.Config(100, 2, **core.integration_options(600, 2))
+    assert config() == core.Config(100, 2, **core.integration_options(600, 100, 2))
     assert config(n_latent=7, contrast_weight=0).contrast_weight == 0
     assert config(prior=core.StandardNormal(10)) == core.Config(100, 2)
     own_prior = config(prior=core.StandardNormal(20), preset="integration")
@@ -94,7 +94,7 @@ def test_a_deep_model_keeps_its_dimensions_and_the_report_sees_a_collapse():
 def test_a_decoder_without_batch_norm_drops_units_in_training_only(adata, model):
     plain = SCVI(adata, batch_key="batch", use_batch_norm="none").vae.config
     assert (plain.decoder_dropout_rate, model.vae.config.decoder_dropout_rate) == (0.1, 0)
-    assert core.integration_options(6000, 2, n_layers=2)["decoder_dropout_rate"] == 0.025
+    assert core.integration_options(6000, 100, 2, n_layers=2)["decoder_dropout_rate"] == 0.025
     decoder, inputs = core.Decoder(plain), (np.ones((4, 20), "f4"), np.ones((4, 2), "f4"))
     variables = decoder.init(KEY, *inputs, False)
     for train in (True, False):

@@ -84,7 +84,7 @@ def test_a_sorted_file_fits_as_well_as_memory(adata, model, write):
 
 
 class FakeData:
-    on_disk, dense_bytes = True, 200
+    on_disk = True
 
     def __init__(self, n_cells):
         self.counts = np.empty((0, 100))

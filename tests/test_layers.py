@@ -13,6 +13,7 @@ LAYERS = [
     {"evaluate", "saving", "metrics", "pl"},
     {"train", "de", "query", "report"},
     {"model", "datasets"},
+    {"bench"},
     {"__init__"},
     {"cli"},
 ]

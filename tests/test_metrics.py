@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from sklearn.metrics import silhouette_score
 
 from jaxscvi import metrics
 
@@ -37,6 +38,24 @@ def test_scores_of_clusters_far_apart_and_of_none():
     assert metrics.batch_mixing_entropy(noise, labels) == pytest.approx(np.log(3), abs=0.05)
     with pytest.raises(ValueError, match="1 are missing"):
         metrics.silhouette(noise, [None, *labels[1:]])
+
+
+@given(st.integers(0, 1000), st.integers(2, 30))
+def test_the_silhouette_is_scikit_learns(seed, n_labels):
+    rng = np.random.default_rng(seed)
+    labels = rng.permutation(np.r_[0, 1, rng.integers(n_labels, size=48)])
+    points = rng.normal(labels[:, None] % 3, size=(50, 4))
+    assert metrics.silhouette(points, labels) == pytest.approx(silhouette_score(points, labels))
+
+
+def test_a_sample_of_cells_estimates_the_score_of_all():
+    rng = np.random.default_rng(0)
+    labels = np.arange(3000) // 1000
+    points = rng.normal(labels[:, None], size=(3000, 5))
+    proteins = np.exp(points + rng.normal(3, 0.5, points.shape))
+    for score, other in ((metrics.silhouette, labels), (metrics.protein_enrichment, proteins)):
+        exact, sampled = score(points, other, n_cells=None), score(points, other, n_cells=600)
+        assert sampled == pytest.approx(exact, rel=0.06) and sampled != exact
 
 
 def test_protein_enrichment_runs_from_chance_to_its_ceiling():

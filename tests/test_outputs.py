@@ -1,12 +1,16 @@
 from types import SimpleNamespace
 
+import jax
 import numpy as np
 import pandas as pd
 import psutil
 import pytest
 from scipy import stats
 
-from jaxscvi import SCVI
+from jaxscvi import SCVI, core
+from jaxscvi.data.schema import Schema
+from jaxscvi.evaluate import evaluator
+from jaxscvi.model import attached
 
 OUTPUTS = [
     "get_latent_representation",
@@ -155,3 +159,40 @@ def test_a_result_too_large_for_memory_is_refused(model, monkeypatch):
         with pytest.raises(MemoryError, match=r"\(600, 100\) needs .* GiB.*in chunks"):
             call()
     assert model.get_normalized_expression(gene_list=["gene0"]).shape == (600, 1)
+
+
+def test_a_few_cells_of_large_data_are_encoded_alone_and_give_the_same(adata, model, monkeypatch):
+    whole, encoded, encode = model.posterior_predictive_sample(adata), [], Schema.encode
+    monkeypatch.setattr(attached, "_CHECKED_CELLS", 20)
+    monkeypatch.setattr(
+        Schema, "encode", lambda s, x, *a: encoded.append(len(x)) or encode(s, x, *a)
+    )
+    for data in (adata, model.adata):
+        few = model.posterior_predictive_sample(data, indices=[500, 7, 500])
+        np.testing.assert_array_equal(few, whole[[500, 7, 500]])
+    assert encoded == [22, 22]
+    adata.X.data[adata.X.indptr[500]] = -1
+    with pytest.raises(ValueError, match=adata.obs_names[500]):
+        model.get_latent_representation(adata, indices=[500])
+
+
+def test_another_number_of_cells_compiles_nothing(adata, model, compiled):
+    for n_cells in (300, 41):
+        compiled()
+        for name in ("get_novelty", "get_latent_representation", "posterior_predictive_sample"):
+            getattr(model, name)(adata[:n_cells])
+    assert compiled() == []
+
+
+def test_a_chunk_of_many_draws_has_few_cells(model):
+    sizes = [model._select(None)._chunk_size(n, 100) for n in (1, 1000, 10**6)]
+    assert sizes[0] == 256 and sizes[1] * 1000 * 100 <= 2**23 and sizes[2] == 1
+
+
+def test_outputs_ask_for_products_in_full_precision(model):
+    cells = model.get_cells(indices=range(8))
+    arguments = model.vae, model.variables, {}, np.uint32([0, 0]), np.arange(8), cells
+    with jax.default_matmul_precision("bfloat16"):
+        program = evaluator._apply.lower(core.expression, (), *arguments).as_text()
+    products = [line for line in program.splitlines() if "dot_general" in line]
+    assert products and all("HIGHEST" in line for line in products)

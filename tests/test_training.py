@@ -14,8 +14,8 @@ from sklearn.cluster import KMeans
 from sklearn.metrics import adjusted_rand_score
 
 from jaxscvi import SCVI, core, datasets
-from jaxscvi.support import device
 from jaxscvi.train import feed
+from jaxscvi.train.placement import Placement
 
 
 def losses(model, name="elbo_train"):
@@ -117,15 +117,22 @@ def test_a_non_finite_loss_names_the_step_and_keeps_good_parameters(adata):
     assert np.isfinite(model.get_elbo())
 
 
-def test_streaming_gives_the_parameters_of_resident_data(adata, train, monkeypatch):
-    monkeypatch.setattr(feed, "_SCAN_ENTRIES", 3 * 128 * 100)
-    resident = train(adata)
-    monkeypatch.setattr(device, "dense_budget", lambda: 0)
-    chex.assert_trees_all_close(train(adata).variables, resident.variables, atol=1e-5)
+@pytest.mark.parametrize("spare_room", [5, -5])
+def test_the_feed_delivers_each_cells_own_counts_whatever_room_it_left(monkeypatch, spare_room):
+    monkeypatch.setattr(feed, "_SPARE_ROOM", spare_room)
+    counts = np.random.default_rng(0).poisson(np.linspace(0.2, 2, 256)[:, None], (256, 300))
+    counts[5, 299] = 70_001
+    adata = AnnData(counts, {"number": np.arange(256.0)})
+    data = SCVI(adata, continuous_covariate_keys=["number"])._training_data()
+    feeder = feed.Feed(data, np.arange(256), 64, Placement())
+    first_capacity, (scan,) = feeder.capacity, feeder.scans(1, np.random.default_rng(0))
+    order = np.argsort(scan.continuous.ravel())
+    found = jax.lax.map(lambda step: step.todense(), scan.counts).reshape(256, 300)
+    np.testing.assert_array_equal(found[order], counts)
+    assert (feeder.capacity > first_capacity) == (spare_room < 0)
 
 
-def test_counts_past_the_budget_are_never_dense_as_a_whole(monkeypatch):
-    monkeypatch.setattr(device, "dense_budget", lambda: 2**20)
+def test_counts_are_never_dense_as_a_whole(monkeypatch):
     monkeypatch.setattr(feed, "_SCAN_ENTRIES", 2**20)
     counts = sparse.random_array((40_000, 1000), density=0.004, rng=0, format="csr").ceil()
     model = SCVI(AnnData(counts), n_hidden=8, gene_likelihood="poisson")

@@ -21,9 +21,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     try:
-        from jaxscvi.cli import apply, fit  # After parsing, so that --help is quick.
+        from jaxscvi.cli import apply, bench, fit  # After parsing, so that --help is quick.
+        from jaxscvi.support import device
 
-        commands = {"fit": fit, "demo": fit, "embed": apply, "de": apply, "annotate": apply}
+        commands = dict(fit=fit, demo=fit, embed=apply, de=apply, annotate=apply, bench=bench)
+        logger.info("Running on %s.", device.description())
         getattr(commands[arguments.command], arguments.command)(arguments)
     except KeyboardInterrupt:
         print("jaxscvi: interrupted", file=sys.stderr)

@@ -18,6 +18,7 @@ _EXAMPLES = {
     "de": ["results/model results/result.h5ad --groupby leiden --group1 0 --group2 3 -o de"],
     "annotate": ["reference/model new_sample.h5 -o labelled"],
     "demo": ["-o results"],
+    "bench": ["--n-genes 2000 20000 --batch-sizes 1024 4096 -o figures.json"],
 }
 
 
@@ -41,11 +42,11 @@ def parser() -> argparse.ArgumentParser:
             epilog=f"examples:\n{examples}\n{_CODES}",
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
-        if name not in ("fit", "demo"):
+        if name not in ("fit", "demo", "bench"):
             made.add_argument("model", type=Path, help="a model saved by jaxscvi or scvi-tools")
             as_query = "the cells are new batches, whatever their names and counts"
             made.add_argument("--as-query", action="store_true", help=as_query)
-        if name != "demo":
+        if name not in ("demo", "bench"):
             _add_inputs(made)
         made.add_argument("--debug", action="store_true", help="show the traceback of an error")
         return made.add_argument
@@ -55,17 +56,8 @@ def parser() -> argparse.ArgumentParser:
     add("--labels-key", metavar="K", help="learn this column's labels too, for jaxscvi annotate")
     add("--unlabeled", metavar="V", default="Unknown", help="its value for no label (Unknown)")
     add("--n-genes", metavar="N", type=_positive, help="variable genes (2000, if over 4000)")
-    add(
-        "--preset",
-        choices=("integration", "paper"),
-        help="paper is the paper's model",
-    )
-    add(
-        "--n-latent",
-        metavar="N",
-        type=_positive,
-        help="the embedding's size (20)",
-    )
+    add("--preset", choices=("integration", "paper"), help="paper is the paper's model")
+    add("--n-latent", metavar="N", type=_positive, help="the embedding's size (20)")
     add("--n-epochs", metavar="N", type=_positive, help="by default from the size of the data")
     add("--max-epochs", metavar="N", type=_positive, help="fewer run if more would overfit")
     add("--seed", metavar="N", type=int, default=0, help="fixes every random choice (0)")
@@ -79,6 +71,13 @@ def parser() -> argparse.ArgumentParser:
     command("annotate", "label cells with a saved SCANVI model")
     add = command("demo", "fit 700 real blood cells, with no download")
     add("-o", "--output", type=Path, help="a new or empty folder (default: jaxscvi-demo)")
+    add = command("bench", "measure this device's speed on simulated cells, and check its results")
+    sizes = {"metavar": "N", "type": _positive, "nargs": "+"}
+    add("--n-genes", **sizes, default=[2000, 10_000], help="to measure (2000 10000)")
+    add("--batch-sizes", **sizes, help="minibatches (128 256, or on an accelerator 256 1024 4096)")
+    add("--seconds", metavar="S", type=float, default=2, help="for each measurement (2)")
+    add("-o", "--output", metavar="FILE", type=Path, help="JSON (default: jaxscvi-bench.json)")
+    add("--overwrite", action="store_true", help="replace FILE")
     return top
 
 

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import itertools
 import tempfile
 import time
 import uuid
@@ -28,6 +27,7 @@ from jaxscvi.data.labels import learn_labels
 from jaxscvi.model import SCANVI, SCVI
 from jaxscvi.model.base import BaseModel
 from jaxscvi.report import page
+from jaxscvi.support import drafts
 from jaxscvi.support.messages import logger, require_whole, some
 
 _NAMES = (folder.MODEL, folder.RESULT, "markers.csv", folder.REPORT)
@@ -43,8 +43,7 @@ def fit(arguments: argparse.Namespace) -> None:
 
 def demo(arguments: argparse.Namespace) -> None:
     """`fit` on the built-in cells."""
-    names = itertools.chain(["jaxscvi-demo"], (f"jaxscvi-demo-{i}" for i in itertools.count(2)))
-    output = arguments.output or next(Path(name) for name in names if not Path(name).exists())
+    output = arguments.output or drafts.unused("jaxscvi-demo")
     if any(output.glob("[!.]*")):
         raise FileExistsError(f"{output} is not empty. Choose another folder with -o.")
     adata = datasets.pbmc()

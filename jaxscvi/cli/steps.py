@@ -13,9 +13,9 @@ from jaxscvi.cli.read import cell_table, inputs
 from jaxscvi.data import droplets
 from jaxscvi.data.columns import read_labels
 from jaxscvi.data.features import is_gene
-from jaxscvi.report.page import versions
 from jaxscvi.saving import saved_model
 from jaxscvi.support.messages import logger
+from jaxscvi.support.versions import versions
 
 DROPLET_KEY = "empty_droplet"
 

@@ -14,24 +14,35 @@ _CPU_OPTIONS = {
     "xla_cpu_prefer_vector_width": 512,
     "xla_backend_optimization_level": 1,  # Higher levels compile for longer, to no gain.
 }
+# For a program that runs once, compiling is all of the time.
+_RUN_ONCE = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
 
 
 @functools.cache
-def tuned(function: Callable[..., Any], platform: str, **jit_options: Any) -> Callable[..., Any]:
-    """``jax.jit(function, **jit_options)``, with the compiler options that suit `platform`."""
-    options = _CPU_OPTIONS if platform == "cpu" else None
+def _is_known(option: str, value: Any) -> bool:
+    """XLA renames and drops its options from time to time."""
     try:
-        jax.jit(lambda: 0, compiler_options=options)()
-    except jax.errors.JaxRuntimeError:  # XLA renames its options from time to time.
-        options = None
-    return jax.jit(function, compiler_options=options, **jit_options)
+        jax.jit(lambda: (), compiler_options={option: value}).lower().compile()
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
+
+
+@functools.cache
+def tuned(
+    function: Callable[..., Any], platform: str, runs_once: bool = False, **jit_options: Any
+) -> Callable[..., Any]:
+    """``jax.jit(function, **jit_options)``, with the compiler options that suit `platform`."""
+    wanted = _CPU_OPTIONS | (_RUN_ONCE if runs_once else {}) if platform == "cpu" else {}
+    options = {option: value for option, value in wanted.items() if _is_known(option, value)}
+    return jax.jit(function, compiler_options=options or None, **jit_options)
 
 
 class Program:
     """A jitted `function` that is `tuned` whenever it is not part of a larger program.
 
     `jit` itself refuses compiler options there. `prepare` checks the arguments on the host first,
-    and `static` names those that are no arrays.
+    and `static` names those that are no arrays. One that `runs_once` is compiled in haste.
     """
 
     def __init__(
@@ -39,9 +50,11 @@ class Program:
         function: Callable[..., Any],
         prepare: Callable[..., tuple] | None = None,
         static: tuple[str, ...] = (),
+        runs_once: bool = False,
     ) -> None:
         functools.update_wrapper(self, function)
-        self._function, self._prepare, self._static = function, prepare, static
+        self._prepare = prepare
+        self._on = functools.partial(tuned, function, runs_once=runs_once, static_argnames=static)
         self._nested = jax.jit(function, static_argnames=static)
         self.lower, self.trace = self._nested.lower, self._nested.trace  # For `jax.export`.
 
@@ -54,7 +67,7 @@ class Program:
             return self._nested(*positional, **named)
         first = next(leaf for leaf in leaves if isinstance(leaf, jax.Array))
         platform = next(iter(first.devices())).platform
-        return tuned(self._function, platform, static_argnames=self._static)(*positional, **named)
+        return self._on(platform)(*positional, **named)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__dict__.get("_nested"), name)

@@ -47,6 +47,10 @@ class Config:
         If not 0, training adds `Contrast` with this weight to the loss.
     skip_connections
         Whether each hidden layer after the first adds to its input, in place of replacing it.
+    gate_units
+        If given, the gate sees only this many of the decoder's hidden units, which is faster.
+    bfloat16_training
+        Whether training rounds the factors of its wide products, on a CPU where that is faster.
     covariate_rank
         If given, the covariates' learned effects on genes share this many patterns, so that
         thousands of batches stay cheap.
@@ -84,6 +88,8 @@ class Config:
     contrast_weight: float = 0.0
     skip_connections: bool = False
     decoder_dropout_rate: float = 0.0
+    gate_units: int | None = None
+    bfloat16_training: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "n_categories", tuple(self.n_categories))
@@ -91,6 +97,8 @@ class Config:
         for name in ("n_genes", "n_batches", "n_hidden", "n_latent", "n_layers"):
             require_whole(name, getattr(self, name))
         require_whole("n_components", self.n_components, 0)
+        if self.gate_units is not None:
+            require_whole("gate_units", self.gate_units)
         require_between("contrast_weight", self.contrast_weight, 0, math.inf, "[)")
         for name in ("dropout_rate", "input_dropout_rate", "decoder_dropout_rate"):
             require_between(name, getattr(self, name), 0, 1, "[)")

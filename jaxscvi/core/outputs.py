@@ -14,6 +14,8 @@ from jaxscvi.core.parts.rna import Decoded
 from jaxscvi.core.posterior import Posterior
 from jaxscvi.core.vae import NO_CELLS, VAE, Variables
 
+EVERY_GENE = slice(None)
+
 
 def encode(vae: VAE, variables: Variables, cells: Cells) -> Posterior:
     """The posterior of `z`, of shape (cells, n_latent), and of `log l`, of shape (cells,)."""
@@ -130,6 +132,7 @@ def expression(
     return_mean: bool = True,
     times_library: bool = False,
     batches: tuple[int, ...] | None = None,
+    genes: Any = EVERY_GENE,
 ) -> Array:
     """Normalised expression `rho`, or the imputed mean `l * rho`.
 
@@ -143,6 +146,8 @@ def expression(
         Whether to multiply by the library.
     batches
         Batch codes to decode under and average over, in place of each cell's own.
+    genes
+        The positions of the genes to return. By default all.
 
     Returns
     -------
@@ -157,7 +162,7 @@ def expression(
             weights = jnp.full(len(batches), 1 / len(batches))
             rho = rho_under_batches(vae, variables, z, cells, jnp.array(batches), weights)
         library = LIBRARIES[vae.config.library].of_all_genes(library, rho, cells)
-        return rho * library[:, None] if times_library else rho
+        return (rho * library[:, None] if times_library else rho)[:, genes]
 
     if n_samples is None:
         return at(posterior.z_loc, jnp.exp(posterior.library_loc))
@@ -168,19 +173,25 @@ def expression(
     def add(total: Array, key: Array) -> tuple[Array, None]:
         return total + at(*posterior.sample(key)), None
 
-    return jax.lax.scan(add, jnp.zeros(cells.counts.shape), keys)[0] / n_samples
+    return jax.lax.scan(add, jnp.zeros(cells.counts.shape)[:, genes], keys)[0] / n_samples
 
 
 def posterior_predictive(
-    vae: VAE, variables: Variables, key: Array, cells: Cells, n_samples: int = 1
+    vae: VAE,
+    variables: Variables,
+    key: Array,
+    cells: Cells,
+    n_samples: int = 1,
+    genes: Any = EVERY_GENE,
 ) -> Array:
-    """Counts drawn afresh for each cell, of shape (cells, genes, n_samples)."""
+    """Counts of the `genes`, drawn afresh for each cell: shape (cells, genes, n_samples)."""
     posterior = encode(vae, variables, cells)
 
     def draw(key: Array) -> Array:
         latent_key, count_key = jax.random.split(key)
         z, library = posterior.sample(latent_key)
-        return _counts_given(vae, variables, {"z": z, "library": library}, cells).sample(count_key)
+        counts = _counts_given(vae, variables, {"z": z, "library": library}, cells)
+        return counts.sample(count_key)[:, genes]
 
     return jnp.moveaxis(jax.lax.map(draw, jax.random.split(key, n_samples)), 0, -1)
 

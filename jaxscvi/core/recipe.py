@@ -18,10 +18,12 @@ _LEAST_HEAD_SHARE = 0.25
 
 
 def integration_options(
-    n_cells: int, n_batches: int, n_layers: int = 1, use_batch_norm: str = "both"
+    n_cells: int, n_genes: int, n_batches: int, n_layers: int = 1, use_batch_norm: str = "both"
 ) -> dict[str, Any]:
     """The options of `Config` that give the best embedding, where its defaults give the paper's."""
     fixed = dict(n_latent=20, n_components=32, encode_covariates=True, skip_connections=True)
+    # A gate as wide as the other head would take a fifth of a step, for about a nat.
+    fixed |= dict(gate_units=max(16, 2**15 // n_genes), bfloat16_training=True)
     # On few cells the contrast can be met by memorising them. With one batch it has less to do.
     weight = min(20, n_cells / 100) / (1 if n_batches > 1 else 2)
     # Batch norm's noise keeps a small decoder from memorising few cells. Others need dropout.
@@ -41,16 +43,16 @@ def default_batch_size(n_cells: int, platform: str = "cpu") -> int:
 def default_epochs(n_cells: int, density: float) -> int:
     """Epochs for data with a share `density` of non-zero counts.
 
-    The work grows as the square root of the cells, up to the point where they would be memorised:
-    sooner if they are few and shallow.
+    A run sees 140,000 cells, or for larger data a number that grows as their square root.
     """
-    before_overfitting = min(65, max(15, n_cells / 40, 80 * density))
-    return math.ceil(min(before_overfitting, 2800 / math.sqrt(n_cells)))
+    enough = max(140_000 / n_cells, 1300 / math.sqrt(n_cells))
+    return min(math.ceil(enough), useful_epochs(n_cells, density))
 
 
 def useful_epochs(n_cells: int, density: float) -> int:
-    """The longest run that still gains. On large data the default stops sooner, to save time."""
-    return default_epochs(min(n_cells, 9000), density)
+    """The longest run that still gains. Cells that are few and shallow are memorised sooner."""
+    before_overfitting = min(65, max(15, n_cells / 40, 80 * density))
+    return math.ceil(min(before_overfitting, max(30, 2800 / math.sqrt(n_cells))))
 
 
 def is_long_run(n_epochs: int, n_cells: int = 0) -> bool:

@@ -1,5 +1,6 @@
 """Sparse counts in a form that JAX can take a minibatch from."""
 
+from itertools import pairwise
 from typing import Any
 
 import jax
@@ -28,6 +29,42 @@ class PaddedRows(struct.PyTreeNode):
         """The counts, of shape (cells, genes)."""
         zeros = jnp.zeros(self.n_genes, self.counts.dtype)
         return jax.vmap(lambda counts, genes: zeros.at[genes].add(counts))(self.counts, self.genes)
+
+
+class Nonzeros(struct.PyTreeNode):
+    """A minibatch as its non-zero counts with their cells and genes: shape (shards, capacity).
+
+    A shard is one device's cells, which it numbers from 0. Padding names a cell past its last.
+    """
+
+    counts: Any
+    cells: Any
+    genes: Any
+    shard_shape: tuple[int, int] = struct.field(pytree_node=False)
+
+    @classmethod
+    def of(cls, counts: sparse.csr_array, shard_size: int, capacity: int, dtype: Any) -> "Nonzeros":
+        """Each run of `shard_size` cells as a shard of at most `capacity` counts, on the host."""
+        bounds, n_genes = counts.indptr[::shard_size], counts.shape[1]
+        shape = (len(bounds) - 1, capacity)
+        values, genes = np.zeros(shape, dtype), np.zeros(shape, np.min_scalar_type(n_genes))
+        for shard, (start, stop) in enumerate(pairwise(bounds)):
+            values[shard, : stop - start] = counts.data[start:stop]
+            genes[shard, : stop - start] = counts.indices[start:stop]
+        lengths = np.diff(counts.indptr).reshape(-1, shard_size)
+        lengths = np.column_stack([lengths, capacity - lengths.sum(axis=1)])
+        numbers = np.arange(shard_size + 1, dtype=np.min_scalar_type(shard_size))
+        cells = np.tile(numbers, len(lengths)).repeat(lengths.ravel()).reshape(shape)
+        return cls(values, cells, genes, (shard_size, n_genes))
+
+    def todense(self) -> jax.Array:
+        """The counts, of shape (cells, genes)."""
+
+        def expand(counts: jax.Array, cells: jax.Array, genes: jax.Array) -> jax.Array:
+            return jnp.zeros(self.shard_shape).at[cells, genes].set(counts, mode="drop")
+
+        shards = jax.vmap(expand)(self.counts.astype(float), self.cells, self.genes)
+        return shards.reshape(-1, self.shard_shape[1])
 
 
 def dense(counts: Any) -> Any:

@@ -14,7 +14,7 @@ from jax import Array
 from jaxscvi.compiler.programs import Program, partitioned_by_compiler, varying_axes
 from jaxscvi.core.cells import Cells, require_rows
 from jaxscvi.core.losses import Penalty, mean_of, negative_elbo, penalties_of
-from jaxscvi.core.sparse import PaddedRows, dense, is_concrete, with_row_per_cell
+from jaxscvi.core.sparse import Nonzeros, PaddedRows, dense, is_concrete, with_row_per_cell
 from jaxscvi.core.vae import VAE, Variables
 
 
@@ -74,7 +74,7 @@ def init(
     return TrainState(variables, optimizer_state, key, step, warmup, *static)
 
 
-@partial(jax.jit, static_argnames=("vae", "optimizer"))
+@partial(Program, static=("vae", "optimizer"), runs_once=True)
 def _initial_arrays(vae: VAE, variables: Variables, optimizer: optax.GradientTransformation) -> Any:
     # A leaf that is weakly typed, or narrower than JAX's default float, would change its type in
     # the first step, which then compiles twice.
@@ -99,7 +99,7 @@ def _training(dropout_key: Array) -> dict[str, Any]:
 
 def _dense_minibatch(state: TrainState, cells: Cells) -> tuple:
     """Sparse counts would have a new shape to compile at every step, so they are made dense."""
-    is_padded = isinstance(cells.counts, PaddedRows)
+    is_padded = isinstance(cells.counts, PaddedRows | Nonzeros)
     return state, cells if is_padded else cells._replace(counts=dense(cells.counts))
 
 

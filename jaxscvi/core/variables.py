@@ -3,17 +3,17 @@
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict
 from jax import Array
 
+from jaxscvi.compiler.programs import Program
 from jaxscvi.core.cells import Cells
 from jaxscvi.core.vae import VAE, Variables
 
 
-@partial(jax.jit, static_argnames="vae")
+@partial(Program, static=("vae",), runs_once=True)
 def init_variables(vae: VAE, key: Array, statistics: dict[str, Any]) -> Variables:
     """Draw fresh weights.
 

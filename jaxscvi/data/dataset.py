@@ -28,6 +28,8 @@ class Dataset:
     panels: Panels
     # A mask of the cells whose unmeasured genes the networks take as zeros, as in format 2.
     padded: np.ndarray | None = None
+    # If these are only some of the user's cells, where they lie among all.
+    picked: np.ndarray | None = None
 
     @classmethod
     def of(
@@ -58,15 +60,14 @@ class Dataset:
         shared, everyone = self.panels.shared.astype(float), np.arange(len(self))
         return np.concatenate([counts @ shared for _, counts in self.blocks(everyone)])
 
-    @property
-    def dense_bytes(self) -> int:
-        """The bytes that `dense` takes for a cell, if it is `compact`."""
-        return self.counts.shape[1] * (self.compact_dtype.itemsize + (not self.panels.shared.all()))
-
     @cached_property
     def compact_dtype(self) -> np.dtype:
         """The smallest type that holds every count exactly."""
         return np.dtype(np.float32 if self.facts.n_wide.any() else np.uint16)
+
+    def positions(self, rows: np.ndarray) -> np.ndarray:
+        """Where the cells at `rows` lie in the user's data."""
+        return rows if self.picked is None else self.picked[rows]
 
     def blocks(
         self, rows: np.ndarray, task: str | None = None
@@ -77,15 +78,14 @@ class Dataset:
         blocks = ((slice(start, stop), self.counts[rows[start:stop]]) for start, stop in bounds)
         return blocks if task is None else progress.shown(task, len(rows), blocks)
 
-    def dense(
-        self, rows: np.ndarray, counts: csr_array | None = None, compact: bool = False
-    ) -> Cells:
-        """The cells at `rows`, of any shape. Give their `counts` if they are already read."""
-        counts = self.counts[rows.ravel()] if counts is None else counts
-        dtype = self.compact_dtype if compact else np.float32
-        narrow = csr_array((counts.data.astype(dtype), counts.indices, counts.indptr), counts.shape)
-        values = narrow.toarray().reshape(*rows.shape, -1)
-        cells = self.covariates.take(rows)._replace(counts=values)
+    def dense(self, rows: np.ndarray, counts: csr_array | None = None) -> Cells:
+        """The cells at `rows`. Give their `counts` if they are already read."""
+        counts = self.counts[rows] if counts is None else counts
+        return self.without_counts(rows)._replace(counts=counts.toarray())
+
+    def without_counts(self, rows: np.ndarray) -> Cells:
+        """All else that the model takes of the cells at `rows`, of any shape."""
+        cells = self.covariates.take(rows)
         if self.panels.measured.all():
             return cells
         measured = self.panels.measured[self.panels.codes[rows]]

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
 from jaxscvi.core.statistics import indicator
@@ -21,14 +22,16 @@ class Replicates(NamedTuple):
     """The samples' weights, and an orthonormal basis of the weighted design's columns."""
 
     weights: np.ndarray
-    basis: np.ndarray
+    basis: sparse.csr_array
 
 
-def _linked_batches(n_cells: np.ndarray) -> np.ndarray:
+def _linked_batches(n_cells: sparse.csr_array) -> np.ndarray:
     """From cells by (sample, batch), label the sets of batches that samples tie together."""
-    links = n_cells.T @ (n_cells / n_cells.sum(axis=1, keepdims=True))
-    if_well_mixed = np.outer(n_cells.sum(axis=0), n_cells.sum(axis=0)) / n_cells.sum()
-    return connected_components(links >= np.minimum(_LEAST_LINK, if_well_mixed / 4))[1]
+    links = (n_cells.T @ sparse.diags_array(1 / n_cells.sum(axis=1)) @ n_cells).tocoo()
+    sizes = n_cells.sum(axis=0)
+    if_well_mixed = sizes[links.row] * sizes[links.col] / sizes.sum()
+    links.data *= links.data >= np.minimum(_LEAST_LINK, if_well_mixed / 4)
+    return connected_components(links > 0)[1]
 
 
 def _without_batch_effects(sums: Sums, row: np.ndarray, batch: np.ndarray) -> Sums:
@@ -57,8 +60,7 @@ def _rows(
     (side, sample), row = np.unique(keys[:2], axis=1, return_inverse=True)
     row, batch = row.ravel(), np.unique(keys[2], return_inverse=True)[1]
 
-    n_cells = np.zeros((len(sample), batch.max() + 1))
-    n_cells[row, batch] = sums.n[:, 0]
+    n_cells = sparse.csr_array((sums.n[:, 0], (row, batch)))
     block_of_batch = _linked_batches(n_cells)
     block = block_of_batch[n_cells.argmax(axis=1)]
     kept = block_of_batch[batch] == block[row]
@@ -69,6 +71,21 @@ def _rows(
     return sums.sum_by(row[kept], len(sample)), side == 0, sample, block
 
 
+def _basis_of(codes: np.ndarray, weights: np.ndarray) -> sparse.csr_array:
+    """A weighted column for each level of a factor. They share no row, so are orthogonal."""
+    levels, codes = np.unique(codes, return_inverse=True)
+    shares = weights[:, 0] / np.bincount(codes, weights[:, 0])[codes]
+    return indicator(codes, len(levels), np.sqrt(shares)).T.tocsr()
+
+
+def _extended(basis: sparse.csr_array, more: sparse.csr_array) -> sparse.csr_array:
+    """An orthonormal `basis`, with the directions of `more` that it lacks: as a rule, few."""
+    lacking = more - basis @ (basis.T @ more)
+    lacking = lacking[:, np.flatnonzero(lacking.power(2).sum(axis=0) > 1e-16)]
+    left, singular, _ = np.linalg.svd(lacking.toarray(), full_matrices=False)
+    return sparse.hstack([basis, sparse.csr_array(left[:, singular > 1e-8])], format="csr")
+
+
 def by_sample(
     comparison: Comparison, pseudobulks: Pseudobulks, sums: Sums
 ) -> tuple[Side, Side, Replicates]:
@@ -77,17 +94,15 @@ def by_sample(
     first, second = rows.take(is_first), rows.take(~is_first)
     samples = sample[is_first], sample[~is_first]
     n_pairs, fewest = len(np.intersect1d(*samples)), min(map(len, samples))
-    nuisance = [block[:, None] == np.unique(block)]
-    if n_pairs >= max(2, fewest / 2):
-        nuisance.append(sample[:, None] == np.unique(sample))
 
     pooled = rows.wy.sum(axis=0) / rows.w.sum()
     typical = np.median(pooled[pooled > 0])
     noise = (rows.ww_per_depth / typical + rows.ww) / rows.w**2
     weights = 1 / (noise + _TYPICAL_SAMPLE_SPREAD)
 
-    left, singular, _ = np.linalg.svd(np.sqrt(weights) * np.hstack(nuisance), full_matrices=False)
-    basis, group = left[:, singular > 1e-8 * singular[0]], np.sqrt(weights) * is_first[:, None]
+    basis, group = _basis_of(block, weights), np.sqrt(weights) * is_first[:, None]
+    if n_pairs >= max(2, fewest / 2):
+        basis = _extended(_basis_of(sample, weights), basis)
     apart = group - basis @ (basis.T @ group)
     length = np.linalg.norm(apart)
     if fewest >= 2 and length < 1e-6 * np.linalg.norm(group):
@@ -100,5 +115,5 @@ def by_sample(
             "the replicates, and the result holds for these samples only."
         )
     contrast = np.sqrt(weights) * apart / length**2
-    replicates = Replicates(weights, np.hstack([basis, apart / length]))
+    replicates = Replicates(weights, sparse.hstack([basis, sparse.csr_array(apart / length)]))
     return Side(first, contrast[is_first]), Side(second, -contrast[~is_first]), replicates

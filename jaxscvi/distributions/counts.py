@@ -7,17 +7,14 @@ from jax.typing import ArrayLike
 from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.util import promote_shapes, validate_sample
 
+from jaxscvi.compiler.hashed_noise import uniform
 from jaxscvi.distributions import log_pmf
+from jaxscvi.distributions.sampling import GATE_STREAM, gamma_poisson
 
 
 def _floats(*values: ArrayLike) -> list[Array]:
     dtype = jnp.promote_types(jnp.result_type(*values, float), jnp.float32)
     return [jnp.asarray(value, dtype) for value in values]
-
-
-def _gamma_poisson(key: Array, mu: Array, theta: Array, shape: tuple[int, ...]) -> Array:
-    gamma_key, poisson_key = jax.random.split(key)
-    return jax.random.poisson(poisson_key, jax.random.gamma(gamma_key, theta, shape) * mu / theta)
 
 
 class NegativeBinomial(Distribution):
@@ -50,7 +47,7 @@ class NegativeBinomial(Distribution):
 
     def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
         """Draw counts of shape ``sample_shape + batch_shape``."""
-        return _gamma_poisson(key, self.mu, self.theta, self.shape(sample_shape))
+        return gamma_poisson(key, self.mu, self.theta, self.shape(sample_shape))
 
     @property
     def mean(self) -> Array:
@@ -104,10 +101,8 @@ class ZINB(Distribution):
 
     def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
         """Draw counts of shape ``sample_shape + batch_shape``."""
-        gate_key, count_key = jax.random.split(key)
-        shape = self.shape(sample_shape)
-        forced = jax.random.bernoulli(gate_key, self.gate, shape)
-        return jnp.where(forced, 0, _gamma_poisson(count_key, self.mu, self.theta, shape))
+        is_forced = uniform(key, shape := self.shape(sample_shape), GATE_STREAM) < self.gate
+        return jnp.where(is_forced, 0, gamma_poisson(key, self.mu, self.theta, shape))
 
     @property
     def gate(self) -> Array:

@@ -55,20 +55,26 @@ class Evaluator(NamedTuple):
         return progress.shown(task, len(self.rows), self._chunks(function, key, options))
 
     def _chunks(self, function: Any, key: Any, options: dict) -> Iterator[tuple[slice, Any]]:
-        entries, most = (2**20, 256) if device.current().platform == "cpu" else (2**25, 8192)
-        per_cell = self.vae.config.n_genes * min(options.get("n_samples") or 1, 8)
-        size = int(np.clip(entries // per_cell, 8, most))
+        arrays = {name: x for name, x in options.items() if isinstance(x, np.ndarray)}
+        settings = tuple(item for item in options.items() if item[0] not in arrays)
+        size = self._chunk_size(options.get("n_samples") or 1, len(arrays.get("genes", ())))
         variables = jax.device_put(self.variables)
-        static = (function, tuple(options.items()), self.vae)
+        apply = partial(_apply, function, settings, self.vae, variables, arrays, key)
         for block, counts in self.data.blocks(self.rows):
             for start in range(0, counts.shape[0], size):
                 within = np.arange(start, min(start + size, counts.shape[0]))
                 padded = np.resize(within, size)
                 rows = self.rows[block][padded]
                 cells = self.data.dense(rows, counts[padded])
-                result = jax.device_get(_apply(*static, variables, key, rows, cells))
+                result = jax.device_get(apply(self.data.positions(rows), cells))
                 place = slice(block.start + start, block.start + start + len(within))
                 yield place, jax.tree.map(itemgetter(slice(len(within))), result)
+
+    def _chunk_size(self, n_samples: int, n_genes_kept: int) -> int:
+        """Small for many draws, so that a few cells cost little and their draws fit in memory."""
+        entries, most = (2**20, 256) if device.current().platform == "cpu" else (2**25, 8192)
+        size = np.clip(entries // (self.vae.config.n_genes * min(n_samples, 32)), 8, most)
+        return int(np.clip(8 * entries // max(1, n_samples * n_genes_kept), 1, size))
 
     def collect(
         self, function: Callable[..., Any], key: Any = None, select: Any = np.s_[:], **options: Any
@@ -85,6 +91,18 @@ class Evaluator(NamedTuple):
                 whole[place] = leaf
         return jax.tree.unflatten(structure, joined or [])
 
+    def draws(
+        self,
+        function: Callable[..., Any],
+        key: Any,
+        genes: np.ndarray,
+        n_samples: int,
+        **options: Any,
+    ) -> np.ndarray:
+        """`collect` for a function that keeps each of its draws, of these `genes` alone."""
+        device.require_memory((len(self.rows), len(genes), n_samples), 4, _ADVICE)
+        return self.collect(function, key, genes=genes, n_samples=n_samples, **options)
+
     def cells(self) -> core.Cells:
         """The rows as the core takes them, with dense counts."""
         shape = (len(self.rows), self.vae.config.n_genes)
@@ -92,16 +110,25 @@ class Evaluator(NamedTuple):
         return self.data.dense(self.rows)
 
 
-@partial(Program, static=("function", "options", "vae"))
+@partial(Program, static=("function", "settings", "vae"))
+# An accelerator's default keeps three digits of a product, and outputs promise four.
+@jax.default_matmul_precision("highest")
 def _apply(
-    function: Any, options: tuple, vae: core.VAE, variables: Any, key: Any, rows: Any, cells: Any
+    function: Any,
+    settings: tuple,
+    vae: core.VAE,
+    variables: Any,
+    arrays: dict,
+    key: Any,
+    rows: Any,
+    cells: Any,
 ) -> Any:
+    function = partial(function, vae, variables, **dict(settings), **arrays)
     if key is None:
-        return function(vae, variables, cells, **dict(options))
+        return function(cells)
 
     def one_cell(row: jax.Array, cell: core.Cells) -> Any:
-        own_key = jax.random.fold_in(key, row)
-        result = function(vae, variables, own_key, cell.take(None), **dict(options))
+        result = function(jax.random.fold_in(key, row), cell.take(None))
         return jax.tree.map(lambda x: x[0], result)
 
     return jax.vmap(one_cell)(rows, cells)

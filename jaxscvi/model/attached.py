@@ -1,14 +1,19 @@
 """The data that a model holds, and the checks on any others that a call brings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+from anndata import AnnData
 
 from jaxscvi.data.dataset import Dataset
 from jaxscvi.data.files import Source
+from jaxscvi.data.select import cell_positions
 from jaxscvi.evaluate.evaluator import Evaluator
 from jaxscvi.query.namesakes import likeliest_batches
 from jaxscvi.saving.saved_model import Contents
+
+_CHECKED_CELLS = 1000
 
 
 @dataclass
@@ -25,6 +30,12 @@ class Attached:
         if not self.source.obs_names.equals(self.data.names):
             raise ValueError("The cells of adata changed. Pass adata to use those it has now.")
         return self.data
+
+    def holds(self, part: Dataset) -> bool:
+        """Whether a `part` of `source` still has the counts of `data`."""
+        return self.source.obs_names.equals(self.data.names) and np.array_equal(
+            part.facts.checksum, self.data.facts.checksum[part.picked]
+        )
 
     def current(self, contents: Contents) -> Dataset:
         """`source` as it is now. Raise `ValueError` if the same cells have other counts."""
@@ -47,6 +58,31 @@ class Attached:
 def encode(contents: Contents, source: Source, shared: bool = False) -> Dataset:
     """`source` as the model takes it. If `shared`, all processes divide the checking of files."""
     return _in_batches(contents, contents.schema.encode(source, shared), source, None)
+
+
+def encode_few(
+    contents: Contents, source: Any, indices: Any, attached: Attached | None
+) -> tuple[Dataset, np.ndarray] | None:
+    """A part of a large `source` that holds the cells at `indices`, and their rows in it.
+
+    The part also has cells from all over `source`, as a few cannot show what the data are. None
+    means that the whole must be encoded: to choose between batches, or to place an error.
+    """
+    if indices is None or not isinstance(source, AnnData) or source.isbacked:
+        return None
+    rows = cell_positions(indices, source.obs_names)
+    picked = np.union1d(rows, np.linspace(0, source.n_obs - 1, _CHECKED_CELLS, dtype=int))
+    if not len(rows) or 4 * len(picked) > source.n_obs:
+        return None
+    try:
+        if any(len(batches) > 1 for batches in contents.schema.candidates(source.obs)[1]):
+            return None
+        data = replace(encode(contents, source[picked]), picked=picked)
+    except ValueError:
+        return None
+    if attached and source is attached.source and not attached.holds(data):
+        return None
+    return data, picked.searchsorted(rows)
 
 
 def _in_batches(

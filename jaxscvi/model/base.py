@@ -26,7 +26,7 @@ from jaxscvi.de import groups, tables
 from jaxscvi.de.for_scanpy import for_scanpy
 from jaxscvi.evaluate import gene_checks, novelty, prior_samples
 from jaxscvi.evaluate.evaluator import Evaluator
-from jaxscvi.model.attached import Attached, encode
+from jaxscvi.model.attached import Attached, encode, encode_few
 from jaxscvi.query import departure, mapping
 from jaxscvi.saving import saved_model
 from jaxscvi.saving.saved_model import Contents
@@ -319,6 +319,8 @@ class BaseModel:
 
     def _select(self, adata: Data | None, indices: Any = None) -> Evaluator:
         """The model, trained or not, on the cells of a call."""
+        if few := encode_few(self.contents, adata, indices, self._attached):
+            return Evaluator(self.vae, self._variables or {}, *few)
         if adata is None:
             data = self._require_data().original()
         elif adata is self.adata:
@@ -440,11 +442,11 @@ class BaseModel:
         """
         evaluator, genes = self._for_outputs(adata, indices), self._genes(gene_list)
         options, factor = self._expression_options(transform_batch, library_size, n_samples)
-        options["return_mean"] = return_mean or n_samples == 1
-        values = evaluator.collect(core.expression, self._key, np.s_[..., genes], **options)
+        if not return_mean and (n_samples or 1) > 1:
+            draws = evaluator.draws(core.expression, self._key, genes, return_mean=False, **options)
+            return np.multiply(draws, factor, out=draws).swapaxes(0, 1)
+        values = evaluator.collect(core.expression, self._key, np.s_[:, genes], **options)
         values *= factor
-        if values.ndim == 3:
-            return values.swapaxes(0, 1)
         return values if return_numpy else self._frame(values, evaluator, genes)
 
     def write_normalized_expression(
@@ -475,7 +477,9 @@ class BaseModel:
             raise ValueError(f"{path} holds the counts themselves. Choose another path.")
         evaluator, genes = self._for_outputs(source, indices), self._genes(gene_list)
         options, factor = self._expression_options(transform_batch, library_size, n_samples)
-        obs = (self.adata if source is None else source).obs.iloc[evaluator.rows]
+        obs = (self.adata if source is None else source).obs.iloc[
+            evaluator.data.positions(evaluator.rows)
+        ]
         var = pd.DataFrame(index=pd.Index(self.schema.genes)[genes])
         chunks = evaluator.chunks(core.expression, self._key, **options)
         blocks = (chunk[:, genes] * factor for _, chunk in chunks)
@@ -586,9 +590,8 @@ class BaseModel:
     ) -> np.ndarray:
         """Counts drawn afresh for each cell: shape (cells, genes), or (cells, genes, n_samples)."""
         require_whole("n_samples", n_samples)
-        evaluator, select = self._for_outputs(adata, indices), np.s_[:, self._genes(gene_list)]
-        draw = core.posterior_predictive
-        counts = evaluator.collect(draw, self._key, select, n_samples=n_samples)
+        evaluator, genes = self._for_outputs(adata, indices), self._genes(gene_list)
+        counts = evaluator.draws(core.posterior_predictive, self._key, genes, n_samples)
         return counts[..., 0] if n_samples == 1 else counts
 
     def prior_predictive_sample(

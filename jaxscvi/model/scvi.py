@@ -205,8 +205,8 @@ class SCVI(BaseModel):
 def _with_preset(options: dict[str, Any], n_cells: int, schema: Schema) -> dict[str, Any]:
     """The options of `Config`: those that were given, and the preset's for the rest."""
     n_batches = math.prod(map(len, schema.levels.values()))  # Categories count as batches do.
-    decoder = options["n_layers"], options["use_batch_norm"]
-    presets = {"integration": core.integration_options(n_cells, n_batches, *decoder), "paper": {}}
+    sizes = n_cells, len(schema.genes), n_batches, options["n_layers"], options["use_batch_norm"]
+    presets = {"integration": core.integration_options(*sizes), "paper": {}}
     has_own_part = any(options[part] is not None for part in ("encoder", "decoder", "prior"))
     name = options["preset"] or ("paper" if has_own_part else "integration")
     require_choice("preset", name, presets)

@@ -2,11 +2,9 @@
 
 import base64
 import io
-import platform
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from html import escape
-from importlib.metadata import version
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,17 +21,12 @@ from jaxscvi.data.columns import column
 from jaxscvi.data.labels import given_labels
 from jaxscvi.report import findings
 from jaxscvi.report.findings import Finding
+from jaxscvi.support.versions import versions
 
 _MOST_CELLS = 10_000
 _BADGES = {True: ("ok", "Fine"), False: ("bad", "Check"), None: ("none", "Not checked")}
 # Even a name that slipped past the escaping could then neither run nor fetch anything.
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
-
-
-def versions() -> dict[str, str]:
-    """Those of Python and of the libraries that a result depends on."""
-    names = ("jaxscvi", "jax", "flax", "optax", "numpyro", "numpy", "anndata", "scanpy", "igraph")
-    return {"python": platform.python_version()} | {name: version(name) for name in names}
 
 
 class Run(NamedTuple):

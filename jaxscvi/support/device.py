@@ -1,12 +1,12 @@
-"""The device in use, and how much of its memory and of the host's an array may take."""
+"""The device in use, and how much of the host's memory an array may take."""
 
 import math
+import platform
+import sys
 from typing import Any
 
 import jax
 import psutil
-
-CPU_DENSE_BUDGET = 512 * 2**20
 
 
 def current() -> Any:
@@ -14,10 +14,22 @@ def current() -> Any:
     return next(iter(jax.device_put(0.0).devices()))
 
 
-def dense_budget() -> int:
-    """The bytes that dense counts may take: 512 MiB, or a quarter of an accelerator's memory."""
-    statistics = current().memory_stats() or {}
-    return statistics.get("bytes_limit", 4 * CPU_DENSE_BUDGET) // 4
+def description() -> str:
+    """The `current` device, in words."""
+    if (found := current()).platform == "cpu":
+        return f"the CPU ({platform.machine()}, {psutil.cpu_count()} cores)"
+    return f"{found.device_kind} ({found.platform} {found.id})"
+
+
+def peak_bytes() -> int:
+    """The most memory that the `current` device has held. On a CPU, that of the whole process."""
+    if statistics := current().memory_stats():
+        return statistics["peak_bytes_in_use"]
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if psutil.MACOS else 1024)
 
 
 def require_memory(shape: tuple[int, ...], bytes_per_value: int, advice: str) -> None:

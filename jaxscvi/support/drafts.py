@@ -4,11 +4,14 @@ Everything that jaxscvi writes goes through here. A writer claims the folder, wr
 draft inside it, and publishes. The next claim clears away whatever a killed writer left.
 """
 
+import itertools
 import os
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from jaxscvi.support.messages import spelled
 
 
 class Draft:
@@ -140,11 +143,18 @@ def replacing(path: Path, overwrite: bool) -> Iterator[Path]:
     """A path to write one file or Zarr store at. It becomes `path` if the block succeeds."""
     with claim(path.parent, path.name) as draft:
         if path.exists() and not overwrite:
-            raise FileExistsError(f"{path} exists. Pass overwrite=True to replace it.")
+            overwriting = spelled("overwrite=True", "--overwrite")
+            raise FileExistsError(f"{path} exists. Pass {overwriting} to replace it.")
         if path.is_dir() and not is_zarr(path):
             raise FileExistsError(f"{path} is a folder and not a Zarr store, so is not replaced.")
         yield draft.path / path.name
         draft.publish()
+
+
+def unused(stem: str, suffix: str = "") -> Path:
+    """A name that nothing in the working folder has yet, numbered if need be."""
+    numbered = (Path(f"{stem}{f'-{i}' * (i > 1)}{suffix}") for i in itertools.count(1))
+    return next(path for path in numbered if not path.exists())
 
 
 def is_zarr(path: Path) -> bool:

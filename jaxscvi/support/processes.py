@@ -11,6 +11,11 @@ def own_share(n: int) -> slice:
     return slice(n * rank // count, n * (rank + 1) // count)
 
 
+def largest(number: int) -> int:
+    """The largest `number` of any process. They must all call this."""
+    return int(multihost_utils.process_allgather(np.int32(number)).max())
+
+
 def add_up(array: np.ndarray) -> np.ndarray:
     """The sum of `array` over all processes, which must all call this."""
     if jax.process_count() == 1:

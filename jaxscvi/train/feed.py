@@ -6,15 +6,16 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, islice
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from scipy.sparse import csr_array
 
 from jaxscvi import core
+from jaxscvi.core.sparse import Nonzeros
 from jaxscvi.data.dataset import Dataset
-from jaxscvi.support import device
+from jaxscvi.support import processes
 from jaxscvi.train.placement import Placement
 
-# Counts in one scan. It bounds the memory of a streamed chunk, and how long Ctrl-C has to wait.
+# Cells times genes in one scan. It bounds its memory, and how long Ctrl-C has to wait.
 _SCAN_ENTRIES = 2**25
 # Non-zero counts in the buffer that shuffles a file, and the blocks that it is read in.
 _BUFFER_ENTRIES = 12_000_000
@@ -23,8 +24,8 @@ _LEAST_BLOCK = 16
 # A minibatch from disk joins this many shards, each with blocks of its own. A process reads only
 # its shards, and 1, 2, 4 or 8 processes see the very same minibatches.
 _SHARDS = 8
-
-Scan = tuple[core.Cells, jax.Array | None]
+# A minibatch has room for this many standard deviations over the mean of its non-zero counts.
+_SPARE_ROOM = 5
 
 
 class Feed:
@@ -37,20 +38,22 @@ class Feed:
         self, data: Dataset, rows: np.ndarray, batch_size: int, placement: Placement
     ) -> None:
         self.data, self.rows, self.placement = data, rows, placement
-        n_genes, n_entries = data.counts.shape[1], data.facts.n_detected[rows].sum(dtype=np.int64)
+        n_genes, n_detected = data.counts.shape[1], data.facts.n_detected[rows]
+        n_entries = n_detected.sum(dtype=np.int64)
         self.n_buffers = math.ceil(n_entries / _BUFFER_ENTRIES) if data.on_disk else 1
         n_steps = math.ceil(len(rows) / batch_size / self.n_buffers)
         self.scans_per_buffer = math.ceil(n_steps / max(1, _SCAN_ENTRIES // (batch_size * n_genes)))
         self.scan_shape = (math.ceil(n_steps / self.scans_per_buffer), batch_size)
         self.scans_per_epoch = self.n_buffers * self.scans_per_buffer
         self.steps_per_epoch = self.scans_per_epoch * self.scan_shape[0]
-        self.dense_bytes = len(rows) * data.dense_bytes
+        self.shard_size = size = batch_size // placement.n_devices
+        spread = _SPARE_ROOM * math.sqrt(size) * n_detected.std()
+        self.capacity = _rounded_up(size * n_detected.mean() + spread)
 
-    def scans(self, n_epochs: int, rng: np.random.Generator, skip: int = 0) -> Iterator[Scan]:
-        """Yield each scan after the first `skip`.
+    def scans(self, n_epochs: int, rng: np.random.Generator, skip: int = 0) -> Iterator[core.Cells]:
+        """Yield each scan after the first `skip`, as cells of shape (steps, minibatch, ...).
 
-        It is all the cells and their order, of shape (steps, minibatch); or, where they do not fit
-        on the device, cells of shape (steps, minibatch, ...) and None.
+        Their counts are `Nonzeros`, for the device to make dense a step at a time.
         """
         if self.data.on_disk:
             buffers = chain.from_iterable(self.buffers(rng) for _ in range(n_epochs))
@@ -60,13 +63,9 @@ class Feed:
         shape = (self.scans_per_epoch, *self.scan_shape)
         own = self.placement.own_share(self.scan_shape[1])
         epochs = (np.resize(rng.permutation(len(self.rows)), shape) for _ in range(n_epochs))
-        everything = self._send_all() if self.dense_bytes <= device.dense_budget() else None
         for order in islice(chain.from_iterable(epochs), skip, None):
-            if everything is None:
-                cells = self.data.dense(self.rows[order[:, own]], compact=True)
-                yield self.placement.split(cells), None
-            else:
-                yield everything, self.placement.split(order[:, own].astype(np.int32))
+            rows = self.rows[order[:, own]]
+            yield self._send(rows, self.data.counts[rows.ravel()])
 
     def buffers(self, rng: np.random.Generator) -> Iterator[np.ndarray]:
         """An epoch of this process's rows, a buffer at a time: shape (scans, steps, columns).
@@ -96,7 +95,7 @@ class Feed:
             ]
             yield np.concatenate(shards[self.placement.own_share(n_shards)], axis=-1)
 
-    def _from_disk(self, buffers: Iterator[np.ndarray], skip: int) -> Iterator[Scan]:
+    def _from_disk(self, buffers: Iterator[np.ndarray], skip: int) -> Iterator[core.Cells]:
         def read_next() -> tuple | None:
             if (scans := next(buffers, None)) is None:
                 return None
@@ -109,14 +108,21 @@ class Feed:
                 coming = reader.submit(read_next)
                 scans, rows, counts = buffer
                 for scan in scans[skip:]:
-                    cells = self.data.dense(scan, counts[rows.searchsorted(scan.ravel())], True)
-                    yield self.placement.split(cells), None
+                    yield self._send(scan, counts[rows.searchsorted(scan.ravel())])
                 skip = 0
 
-    def _send_all(self) -> core.Cells:
-        """In pieces, as an accelerator may hold more than the host's budget."""
-        pieces = [
-            self.placement.replicate(self.data.dense(rows, compact=True))
-            for rows in np.array_split(self.rows, -(-self.dense_bytes // device.CPU_DENSE_BUDGET))
-        ]
-        return jax.tree.map(lambda *x: jnp.concatenate(x), *pieces) if pieces[1:] else pieces[0]
+    def _send(self, rows: np.ndarray, counts: csr_array) -> core.Cells:
+        needed = np.diff(counts.indptr[:: self.shard_size]).max()
+        if self.placement.n_processes > 1:
+            needed = processes.largest(needed)
+        if needed > self.capacity:  # A new shape compiles again, so leave room to spare.
+            self.capacity = _rounded_up(1.25 * needed)
+        shards = Nonzeros.of(counts, self.shard_size, self.capacity, self.data.compact_dtype)
+        by_step = jax.tree.map(lambda x: x.reshape(len(rows), -1, self.capacity), shards)
+        return self.placement.split(self.data.without_counts(rows)._replace(counts=by_step))
+
+
+def _rounded_up(n: float) -> int:
+    """To four binary digits, so that like data sets share a compiled program."""
+    unit = 2 ** max(0, math.floor(math.log2(n)) - 3)
+    return math.ceil(n / unit) * unit

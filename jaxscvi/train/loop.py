@@ -19,7 +19,7 @@ from jaxscvi.evaluate.evaluator import Evaluator
 from jaxscvi.support import processes
 from jaxscvi.support.messages import logger
 from jaxscvi.train.checkpoint import Checkpoints, Progress, fingerprint
-from jaxscvi.train.feed import Feed, Scan
+from jaxscvi.train.feed import Feed
 from jaxscvi.train.placement import Placement
 from jaxscvi.train.plan import Plan, split
 
@@ -184,7 +184,7 @@ def _annealing(progress: Progress, n_steps: int) -> core.TrainState:
 
 
 def _finite_scans(
-    progress: Progress, scans: Iterator[Scan], placement: Placement
+    progress: Progress, scans: Iterator[core.Cells], placement: Placement
 ) -> Iterator[tuple[core.TrainState, Any]]:
     """Run each scan from `progress.state`, and yield the state and metrics if they are finite.
 
@@ -200,7 +200,7 @@ def _finite_scans(
         first_step = int(state.step)
         # Only the optimiser's state is donated, as the variables must outlive a failed scan.
         donated, state = state.optimizer_state, state.replace(optimizer_state=None)
-        state, info, finite = run_scan(state, donated, *scan)
+        state, info, finite = run_scan(state, donated, scan)
         scan = next(scans, None)  # The device is still training while the host prepares this.
         info = jax.device_get(info)
         bad = ~np.isfinite(info.loss)
@@ -214,12 +214,7 @@ def _finite_scans(
         yield state, info
 
 
-def _checked_scan(
-    state: core.TrainState, optimizer_state: Any, cells: core.Cells, order: jax.Array | None
-) -> Any:
+def _checked_scan(state: core.TrainState, optimizer_state: Any, cells: core.Cells) -> Any:
     state = state.replace(optimizer_state=optimizer_state)
-    if order is None:
-        state, info = jax.lax.scan(core.train_step, state, cells)
-    else:
-        state, info = core.train_epoch(state, cells, order)
+    state, info = jax.lax.scan(core.train_step, state, cells)
     return state, info, jax.numpy.isfinite(ravel_pytree(state.variables)[0]).all()

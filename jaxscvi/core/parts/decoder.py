@@ -1,5 +1,7 @@
 """From `z` and the covariates to a number for each gene."""
 
+from functools import partial
+
 import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
@@ -8,7 +10,7 @@ from jaxscvi.compiler.cpu_forms import exact_product, one_hot_product
 from jaxscvi.compiler.hashed_noise import fan_in_uniform
 from jaxscvi.core.config import Config
 from jaxscvi.core.parts.likelihoods import LIKELIHOODS
-from jaxscvi.core.parts.networks import HiddenLayers
+from jaxscvi.core.parts.networks import HiddenLayers, wide_layer
 
 # The gate learns slowly, so that differences between cells go into rho, where they are reported.
 GATE_SPEED = 0.15
@@ -26,11 +28,12 @@ class Decoder(nn.Module):
     def __call__(self, z: Array, covariates: Array, train: bool) -> tuple[Array, Array | float]:
         config = self.config
         h = HiddenLayers(config, "decoder", name="hidden")(z, covariates, train)
-        logits = nn.Dense(config.n_genes, False, kernel_init=fan_in_uniform(0.1), name="rho")(h)
+        head = partial(wide_layer(config, train), config.n_genes, use_bias=False)
+        logits = head(kernel_init=fan_in_uniform(0.1), name="rho")(h)
         if not LIKELIHOODS[config.gene_likelihood].has_gate:
             return logits, 0.0
-        gate = nn.Dense(config.n_genes, False, kernel_init=nn.initializers.zeros, name="gate")
-        return logits, gate(GATE_SPEED * h)
+        gate = head(kernel_init=nn.initializers.zeros, name="gate")
+        return logits, gate(GATE_SPEED * h[:, : config.gate_units])
 
 
 class GeneOffsets(nn.Module):

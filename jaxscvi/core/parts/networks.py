@@ -1,17 +1,24 @@
 """The layers that the encoder, the decoder and scANVI's networks are made of."""
 
+from collections.abc import Callable
 from functools import partial
 
 import flax.linen as nn
 from jax import Array
 
 from jaxscvi.compiler.hashed_noise import dropout, fan_in_uniform
+from jaxscvi.compiler.products import quick_dot
 from jaxscvi.core.config import Config
 
 # Covariate weights learn this many times faster, so that they, and not z, take up batch effects.
 COVARIATE_SPEED = 10.0
 # What scvi-tools adds to the variance of each posterior.
 LEAST_VARIANCE = 1e-4
+
+
+def wide_layer(config: Config, train: bool) -> Callable[..., nn.Dense]:
+    """`nn.Dense`, for a layer that may have a weight for each gene."""
+    return partial(nn.Dense, dot_general=quick_dot if train and config.bfloat16_training else None)
 
 
 class HiddenLayers(nn.Module):
@@ -26,7 +33,7 @@ class HiddenLayers(nn.Module):
         rate = config.dropout_rate if self.network == "encoder" else config.decoder_dropout_rate
         for i in range(config.n_layers):
             batch_norm = config.use_batch_norm in (self.network, "both")
-            dense = nn.Dense(
+            dense = wide_layer(config, train)(
                 config.n_hidden, not batch_norm, kernel_init=fan_in_uniform(1), name=f"dense_{i}"
             )
             is_skipped = config.skip_connections and i > 0
