@@ -113,7 +113,7 @@ def command(job: dict) -> dict:
 
 
 def harmony(job: dict) -> dict:
-    """scanpy's PCA of the log counts, kept sparse and unscaled, which is fastest; then Harmony."""
+    """PCA of the log counts, kept sparse and unscaled, which is fastest; then Harmony."""
     import harmonypy
     import scanpy
 

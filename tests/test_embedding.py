@@ -33,9 +33,8 @@ def test_the_contrast_is_infonce_mainly_within_each_batch_and_category(outsiders
     first, second = rng.normal(0, 30, (2, 40, 5))
     cells = core.Cells(batch=rng.integers(2, size=40), categorical=rng.integers(3, size=(40, 1)))
     cells.batch[0] = 2  # Alone in its batch, it has outsiders as its only rivals.
-    terms = SimpleNamespace(posterior=SimpleNamespace(z_loc=first))
-    model = SimpleNamespace(encode=lambda *_, **__: SimpleNamespace(z_loc=second))
-    found = core.Contrast(3.0, temperature=0.5, outsiders=outsiders)(None, terms, cells, model)
+    terms = SimpleNamespace(posterior=SimpleNamespace(z_loc=first), z=2 * second - first)
+    found = core.Contrast(3.0, temperature=0.5, outsiders=outsiders, noise=0.5)(None, terms, cells)
 
     log_length = np.log(np.linalg.norm(first, axis=1))
     found -= 3 * 2 * (log_length - log_length.mean()) ** 2

@@ -72,8 +72,8 @@ def of_model(n_genes: int, batch_sizes: list[int], seconds: float) -> Iterator[d
     model = SCVI(simulated(max(32, 16 * batch_sizes[-1]), n_genes), batch_key="batch")
     config, data = model.vae.config, model._training_data()
     rows, hidden = np.arange(len(data)), config.n_hidden
-    # The encoder has two views, each with one gradient. Each head has two gradients.
-    trained_width = 4 * hidden + 3 * (hidden + min(hidden, config.gate_units or hidden))
+    # The first layer has one gradient, and each head has two.
+    trained_width = 2 * hidden + 3 * (hidden + min(hidden, config.gate_units or hidden))
     for size in batch_sizes:
         feed = Feed(data, rows, size, Placement())
         n_cells, scans = (

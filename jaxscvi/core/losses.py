@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxscvi.core.cells import Cells
 from jaxscvi.core.config import Config
-from jaxscvi.core.variational_model import ElboTerms, Model
+from jaxscvi.core.variational_model import ElboTerms
 
 Penalty = Callable[..., Array]
 """A term of the loss, ``(params, terms, cells) -> nats per cell``, as a scalar or shape (cells,).
@@ -41,9 +41,9 @@ def negative_elbo(params: Any, terms: ElboTerms, cells: Cells, kl_weight: Array)
 class Contrast:
     """InfoNCE (van den Oord et al. 2018), mainly among cells of the same batch and categories.
 
-    A cell is encoded a second time, with other genes dropped, and must be told from the others by
-    the angle of its mean. A batch effect is no help in that, so it leaves the embedding, yet no
-    cell is drawn towards another batch: the idea of CONCORD. Each dimension helps, so stays in use.
+    A cell's mean must pick out the cell's own draw of `z` from those of the others, by their
+    angles. A batch effect is no help in that, so it leaves the embedding, yet no cell is drawn
+    towards another batch: the idea of CONCORD. Each dimension helps, so stays in use.
 
     Parameters
     ----------
@@ -57,22 +57,27 @@ class Contrast:
     outsiders
         How much the other batches' cells count as rivals, against those of a cell's own. With
         none, a batch that lacks a type would spread into that type's place.
+    noise
+        How far the draws lie from their means, against the posterior's own. At 1 the contrast
+        would narrow the posterior, at a cost in the ELBO.
     """
 
     weight: float
     temperature: float = 0.4
     evenness: float = 2.0
     outsiders: float = 0.2
+    noise: float = 0.6
 
-    def __call__(self, params: Any, terms: ElboTerms, cells: Cells, model: Model) -> Array:
-        first, second = terms.posterior.z_loc, model.encode(cells, train=True).z_loc
-        scores = (first / _lengths(first)) @ (second / _lengths(second)).T / self.temperature
+    def __call__(self, params: Any, terms: ElboTerms, cells: Cells) -> Array:
+        means = terms.posterior.z_loc
+        draws = means + self.noise * (terms.z - means)
+        scores = (means / _lengths(means)) @ (draws / _lengths(draws)).T / self.temperature
         given = [codes for codes in (cells.batch, cells.categorical) if codes is not None]
         levels = jnp.column_stack([jnp.zeros(len(scores), int), *given])
         is_mate = (levels == levels[:, None]).all(axis=-1)
         rivalry = jnp.where(is_mate, 1, self.outsiders * is_mate.mean(axis=1, keepdims=True))
         info_nce = jax.nn.logsumexp(scores, axis=1, b=rivalry) - jnp.diag(scores)
-        log_length = jnp.log(_lengths(first)[:, 0])
+        log_length = jnp.log(_lengths(means)[:, 0])
         return self.weight * (info_nce + self.evenness * (log_length - log_length.mean()) ** 2)
 
 

@@ -40,13 +40,17 @@ def default_batch_size(n_cells: int, platform: str = "cpu") -> int:
     return min(largest, max(256, 2 ** int(math.log2(n_cells / 200))))
 
 
-def default_epochs(n_cells: int, density: float) -> int:
-    """Epochs for data with a share `density` of non-zero counts.
+def default_epochs(n_cells: int, density: float, n_genes: int = 2000) -> int:
+    """Epochs for data with a share `density` of non-zero counts."""
+    return min(
+        math.ceil(_cells_to_see(n_cells, n_genes) / n_cells), useful_epochs(n_cells, density)
+    )
 
-    A run sees 140,000 cells, or for larger data a number that grows as their square root.
-    """
-    enough = max(140_000 / n_cells, 1300 / math.sqrt(n_cells))
-    return min(math.ceil(enough), useful_epochs(n_cells, density))
+
+def _cells_to_see(n_cells: int, n_genes: int) -> float:
+    """Larger data hold more types to learn. Data with many genes to a cell overfit sooner."""
+    for_size = np.clip(1300 * math.sqrt(n_cells), 120_000, 350_000)
+    return for_size * np.clip(math.sqrt(n_cells / (3 * n_genes)), 0.5, 1)
 
 
 def useful_epochs(n_cells: int, density: float) -> int:
@@ -55,9 +59,9 @@ def useful_epochs(n_cells: int, density: float) -> int:
     return math.ceil(min(before_overfitting, max(30, 2800 / math.sqrt(n_cells))))
 
 
-def is_long_run(n_epochs: int, n_cells: int = 0) -> bool:
+def is_long_run(n_epochs: int, n_cells: int = 1, n_genes: int = 1) -> bool:
     """Whether a run is long enough for a model to fit each type of its cells, as a default is."""
-    return n_epochs >= 10 or n_epochs * n_cells >= 200_000
+    return n_epochs >= 10 or n_epochs * n_cells >= min(200_000, _cells_to_see(n_cells, n_genes))
 
 
 def query_epochs(steps_per_epoch: int, n_batches: int) -> int:

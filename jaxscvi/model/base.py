@@ -242,7 +242,7 @@ class BaseModel:
 
     def _record_fit(self, reference: Evaluator) -> None:
         """Note what later cells are judged against, once a reference has trained."""
-        if is_long_run(len(self._history), len(reference.rows)):
+        if is_long_run(len(self._history), len(reference.rows), self.vae.config.n_genes):
             self.schema = replace(self.schema, long_trained=True)
 
     def _require_data(self) -> Attached:

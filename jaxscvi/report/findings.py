@@ -9,6 +9,7 @@ from sklearn.neighbors import NearestNeighbors
 
 from jaxscvi import core
 from jaxscvi.compiler.programs import Program
+from jaxscvi.core.recipe import is_long_run
 from jaxscvi.core.statistics import least_depth
 from jaxscvi.support.messages import some, spelled
 
@@ -38,7 +39,7 @@ def convergence(history: dict[str, pd.DataFrame], n_cells: int) -> Finding:
     loss = np.ravel(history["elbo_train"])
     if "elbo_validation" in history and history["elbo_validation"].notna().all(axis=None):
         loss = np.ravel(history["elbo_validation"])
-    if len(loss) < 10 and len(loss) * n_cells >= 10**6:
+    if len(loss) < 5 and is_long_run(len(loss), n_cells):
         text = f"{len(loss)} epoch(s) of {n_cells:,} cells is a long run, but shows no trend."
         return Finding(topic, None, text)
     if len(loss) == 1:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -91,7 +92,8 @@ class Plan:
         if self.n_epochs is not None:
             return self.n_epochs
         if self.max_epochs is None:
-            return _recipe_epochs(core.default_epochs, config, feed, fresh)
+            of_size = partial(core.default_epochs, n_genes=config.n_genes)
+            return _recipe_epochs(of_size, config, feed, fresh)
         n_cells, batch_size = len(feed.rows), feed.scan_shape[1]
         # A larger minibatch takes fewer steps in an epoch, so it has use for more epochs.
         stretch = math.sqrt(max(1, batch_size / core.default_batch_size(n_cells)))

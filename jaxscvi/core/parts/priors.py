@@ -73,9 +73,10 @@ class StandardNormal(nn.Module):
 
 
 class NormalMixture(nn.Module):
-    """A learned mixture of diagonal normals, which all batches share.
+    """A learned mixture of normals of variance 1, which all batches share.
 
     Cell types can then lie apart at little cost in KL, where one normal would press them together.
+    With learned variances, a normal that two rare types share would shrink until they merged.
     """
 
     n_latent: int
@@ -86,9 +87,8 @@ class NormalMixture(nn.Module):
         shape, zeros = (self.n_components, self.n_latent), nn.initializers.zeros
         spread = fan_in_uniform(0.5 * self.n_components**0.5 / _MEAN_SPEED)
         means = _MEAN_SPEED * self.param("means", spread, shape)
-        scales = jnp.exp(self.param("log_scales", zeros, shape, jnp.float32))
         shares = dist.Categorical(logits=self.param("logits", zeros, shape[:1], jnp.float32))
-        components = dist.Normal(means, scales, validate_args=False).to_event(1)
+        components = dist.Normal(means, 1.0, validate_args=False).to_event(1)
         return dist.MixtureSameFamily(shares, components, validate_args=False)
 
 
