@@ -114,7 +114,7 @@ def test_max_epochs_is_a_maximum_and_n_epochs_is_exact(adata, model):
     assert len(trained(max_epochs=400, n_epochs_kl_warmup=9).history["elbo_train"]) == usual + 9
     with pytest.raises(ValueError, match="not both"):
         trained(max_epochs=3, n_epochs=3)
-    assert recipe.useful_epochs(10**6, 0.1) > 5 * core.default_epochs(10**6, 0.1)
+    assert recipe.useful_epochs(10**6, 0.1, 2000) > 5 * core.default_epochs(10**6, 0.1)
 
 
 def test_an_early_stop_anneals_the_best_epoch_and_resumes(adata, tmp_path, monkeypatch):

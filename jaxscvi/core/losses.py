@@ -66,7 +66,7 @@ class Contrast:
     temperature: float = 0.4
     evenness: float = 2.0
     outsiders: float = 0.2
-    noise: float = 0.6
+    noise: float = 0.5
 
     def __call__(self, params: Any, terms: ElboTerms, cells: Cells) -> Array:
         means = terms.posterior.z_loc

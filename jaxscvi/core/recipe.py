@@ -22,14 +22,15 @@ def integration_options(
 ) -> dict[str, Any]:
     """The options of `Config` that give the best embedding, where its defaults give the paper's."""
     fixed = dict(n_latent=20, n_components=32, encode_covariates=True, skip_connections=True)
-    # A gate as wide as the other head would take a fifth of a step, for about a nat.
-    fixed |= dict(gate_units=max(16, 2**15 // n_genes), bfloat16_training=True)
+    fixed |= dict(bfloat16_training=True)
+    # A gate as wide as the other head takes a fifth of a step, and gains a nat or two.
+    gate_units = None if n_cells < 3000 else max(16, 2**15 // n_genes)
     # On few cells the contrast can be met by memorising them. With one batch it has less to do.
     weight = min(20, n_cells / 100) / (1 if n_batches > 1 else 2)
     # Batch norm's noise keeps a small decoder from memorising few cells. Others need dropout.
     rate = 0.05 * (n_layers > 1) + 0.1 * (use_batch_norm not in ("decoder", "both"))
     rate *= min(1, 3000 / n_cells)
-    return fixed | {"contrast_weight": weight, "decoder_dropout_rate": rate}
+    return fixed | dict(contrast_weight=weight, decoder_dropout_rate=rate, gate_units=gate_units)
 
 
 def default_batch_size(n_cells: int, platform: str = "cpu") -> int:
@@ -42,9 +43,8 @@ def default_batch_size(n_cells: int, platform: str = "cpu") -> int:
 
 def default_epochs(n_cells: int, density: float, n_genes: int = 2000) -> int:
     """Epochs for data with a share `density` of non-zero counts."""
-    return min(
-        math.ceil(_cells_to_see(n_cells, n_genes) / n_cells), useful_epochs(n_cells, density)
-    )
+    before_memorising = min(65, max(15, n_cells / 40, 80 * density))  # Few, shallow cells.
+    return math.ceil(min(before_memorising, _cells_to_see(n_cells, n_genes) / n_cells))
 
 
 def _cells_to_see(n_cells: int, n_genes: int) -> float:
@@ -53,10 +53,9 @@ def _cells_to_see(n_cells: int, n_genes: int) -> float:
     return for_size * np.clip(math.sqrt(n_cells / (3 * n_genes)), 0.5, 1)
 
 
-def useful_epochs(n_cells: int, density: float) -> int:
-    """The longest run that still gains. Cells that are few and shallow are memorised sooner."""
-    before_overfitting = min(65, max(15, n_cells / 40, 80 * density))
-    return math.ceil(min(before_overfitting, max(30, 2800 / math.sqrt(n_cells))))
+def useful_epochs(n_cells: int, density: float, n_genes: int) -> int:
+    """The longest run that still gains. On large data the default stops sooner, to save time."""
+    return max(default_epochs(n_cells, density, n_genes), min(30, 5 * n_cells // n_genes))
 
 
 def is_long_run(n_epochs: int, n_cells: int = 1, n_genes: int = 1) -> bool:

@@ -70,7 +70,8 @@ def write(
     if types_key not in (None, batch_key):
         labels = given_labels(model.adata.obs, replace(fields, labels_key=types_key))
         types = pd.Series(labels[rows])
-    useful_epochs = recipe.useful_epochs(len(totals), 1 - checks.observed_zeros.mean())
+    density = 1 - checks.observed_zeros.mean()
+    useful_epochs = recipe.useful_epochs(len(totals), density, config.n_genes)
     found = [
         *_droplets(model, totals, None if run is None else run.n_droplets),
         findings.convergence(model.history, len(totals)),

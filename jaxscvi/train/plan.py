@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -92,8 +91,7 @@ class Plan:
         if self.n_epochs is not None:
             return self.n_epochs
         if self.max_epochs is None:
-            of_size = partial(core.default_epochs, n_genes=config.n_genes)
-            return _recipe_epochs(of_size, config, feed, fresh)
+            return _recipe_epochs(core.default_epochs, config, feed, fresh)
         n_cells, batch_size = len(feed.rows), feed.scan_shape[1]
         # A larger minibatch takes fewer steps in an epoch, so it has use for more epochs.
         stretch = math.sqrt(max(1, batch_size / core.default_batch_size(n_cells)))
@@ -107,13 +105,13 @@ class Plan:
 
 
 def _recipe_epochs(
-    of_size: Callable[[int, float], int], config: core.Config, feed: Feed, fresh: bool
+    of_size: Callable[[int, float, int], int], config: core.Config, feed: Feed, fresh: bool
 ) -> int:
     if config.earlier_levels:
         n_new = max(config.n_batches - config.earlier_levels[-1][0], 1)
         return recipe.query_epochs(feed.steps_per_epoch, n_new)
     density = feed.data.facts.n_detected[feed.rows].mean() / config.n_genes
-    epochs = of_size(len(feed.rows), density)
+    epochs = of_size(len(feed.rows), density, config.n_genes)
     return math.ceil(epochs / 2) if config.n_labels and not fresh else epochs
 
 
