@@ -4,7 +4,7 @@ import pytest
 from commands import fails, run
 
 from jaxscvi import bench
-from jaxscvi.bench import checks
+from jaxscvi.bench import checks, rates
 
 SMALL = ("bench", "--n-genes", 100, "--batch-sizes", 32, "--seconds", 0)
 
@@ -23,6 +23,7 @@ def test_the_command_measures_checks_and_fails_on_a_wrong_device(tmp_path, monke
     assert all(rate["cells_per_second"] > 0 and rate["peak_mib"] > 0 for rate in results["rates"])
     assert "--overwrite" in fails(capsys, *SMALL, "-o", "jaxscvi-bench.json")[1]
 
+    monkeypatch.setattr(rates, "of_model", lambda *_: results["rates"])
     outputs, errors = checks._outputs, iter([1.001, 1])
     monkeypatch.setattr(
         checks, "_outputs", lambda m: [x * e for e in [next(errors)] for x in outputs(m)]

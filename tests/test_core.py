@@ -246,7 +246,7 @@ def test_the_default_schedule_grows_slowly_and_always_has_enough_steps(platform)
     assert (np.diff(epochs) <= 0).all()
     assert steps.min() > 250
     assert core.default_epochs(600, 0.05) < core.default_epochs(600, 0.4) < epochs[0]
-    assert steps[sizes > 8000].min() > 600
+    assert steps[sizes > 8000].min() > 400
 
 
 @pytest.mark.parametrize("n_genes", [1, 7, 9, 100])

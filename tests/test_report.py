@@ -7,9 +7,11 @@ import optax
 import pandas as pd
 import pytest
 from matplotlib.figure import Figure
-from sklearn.metrics import adjusted_rand_score
+from sklearn.decomposition import PCA
+from sklearn.manifold import trustworthiness
+from sklearn.metrics import adjusted_rand_score, silhouette_score
 
-from jaxscvi import SCANVI, SCVI, datasets, metrics, pl
+from jaxscvi import SCANVI, SCVI, core, datasets, metrics, pl
 from jaxscvi.data import analysis
 from jaxscvi.report import findings
 
@@ -143,3 +145,19 @@ def test_the_umap_parts_groups_that_two_principal_components_cannot(seed):
     umap, clusters = analysis.layout(z, np.ones(600, bool), seed)
     assert metrics.silhouette(umap, labels) > 0.75
     assert adjusted_rand_score(labels, clusters) > 0.95
+
+
+def test_the_umap_keeps_neighbours_that_two_principal_components_lose():
+    rng, types = np.random.default_rng(0), np.arange(600) % 12
+    z = 6 * np.eye(12)[types] + rng.normal(size=(600, 12))
+    z[1] = z[0]
+    umap, _ = analysis.layout(z, np.ones(600, bool), 0)
+    assert trustworthiness(z, umap) > 0.95 > trustworthiness(z, PCA(2).fit_transform(z))
+    assert silhouette_score(umap, types) > 0.6
+    np.testing.assert_array_equal(umap, analysis.layout(z, np.ones(600, bool), 0)[0])
+
+
+def test_a_default_run_on_an_atlas_is_not_called_too_short():
+    for n_cells in (150_000, 400_000):
+        losses = np.geomspace(600, 550, core.default_epochs(n_cells, 0.1))
+        assert findings.convergence({"elbo_train": pd.DataFrame(losses)}, n_cells).ok is None

@@ -38,7 +38,7 @@ def default_batch_size(n_cells: int, platform: str = "cpu") -> int:
     if n_cells < 5000:
         return min(n_cells, 128, max(16, n_cells // 4))
     largest = 256 if platform == "cpu" else 4096
-    return min(largest, max(256, 2 ** int(math.log2(n_cells / 200))))
+    return min(largest, max(256, 2 ** int(math.log2(n_cells / 1000))))
 
 
 def default_epochs(n_cells: int, density: float, n_genes: int = 2000) -> int:

@@ -1,6 +1,6 @@
-"""The usual steps around a fit, by the usual libraries: variable genes, UMAP and clusters.
+"""The usual steps around a fit: variable genes, UMAP and clusters.
 
-Neighbours come from scikit-learn and the UMAP from igraph, as scanpy's compile for a minute.
+Neighbours come from scikit-learn, as scanpy's compile for a minute.
 """
 
 import random
@@ -9,8 +9,11 @@ import igraph
 import numpy as np
 import pandas as pd
 from anndata import AnnData
+from scipy import sparse
 from sklearn.decomposition import PCA
 from sklearn.neighbors import NearestNeighbors
+
+from jaxscvi.data.umap import laid_out
 
 # Past this many cells, a sample is laid out and clustered, and the rest follow their neighbours.
 MOST_CELLS = 50_000
@@ -66,10 +69,8 @@ def layout(z: np.ndarray, usable: np.ndarray, seed: int) -> tuple[np.ndarray, pd
     chosen = np.flatnonzero(usable)[sample_of(usable.sum(), MOST_CELLS, seed)]
     k = min(_NEIGHBOURS, len(chosen)) - 1
     search = NearestNeighbors(n_neighbors=k, n_jobs=-1).fit(z[chosen])
-    near = search.kneighbors(return_distance=False)
-    edges = np.column_stack([np.arange(len(chosen)).repeat(k), near.ravel()])
-    # Every edge weighs 1: igraph's UMAP ignores light ones, and would leave false islands.
-    graph = igraph.Graph(len(chosen), edges.tolist()).simplify()
+    links = search.kneighbors_graph()
+    graph = igraph.Graph(len(chosen), np.transpose(links.nonzero()).tolist()).simplify()
 
     # From a random start, UMAP can tear one population in two.
     padded = np.pad(z[chosen], ((0, 0), (0, 1)))
@@ -78,13 +79,11 @@ def layout(z: np.ndarray, usable: np.ndarray, seed: int) -> tuple[np.ndarray, pd
     igraph.set_random_number_generator(random.Random(seed))
     try:
         found = graph.community_leiden("modularity", n_iterations=2)
-        weights = [1.0] * graph.ecount()
-        drawn = graph.layout_umap(weights=weights, seed=start.tolist(), epochs=200, min_dist=0.3)
     finally:
         igraph.set_random_number_generator(random)
 
     umap, codes = np.zeros((len(z), 2), np.float32), np.full(len(z), len(found))
-    umap[chosen] = drawn.coords
+    umap[chosen] = laid_out(sparse.csr_array(links + links.T), start, seed)
     rank_by_size = np.argsort(np.argsort(-np.array(found.sizes()), kind="stable"))
     codes[chosen] = rank_by_size[found.membership]
     rest = np.setdiff1d(np.arange(len(z)), chosen)
