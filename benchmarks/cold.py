@@ -25,7 +25,7 @@ parser.add_argument("--rounds", type=int, default=3)
 args = parser.parse_args()
 
 ours = {"library": "jaxscvi", "task": args.task, "file": args.file, "batch_key": args.batch_key}
-ours |= {"python": sys.executable, "train": {}, "outputs": False}
+ours |= {"python": sys.executable, "train": {}}
 jobs = {"jaxscvi": ours}
 if args.release:
     jobs[args.release.name] = ours | {"python": args.release / "bin" / "python"}

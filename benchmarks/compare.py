@@ -1,7 +1,8 @@
 """Time jaxscvi and scvi-tools on one h5ad file of raw counts, in one sitting.
 
 Writes NAME.json and NAME.png. Each figure comes from a fresh process. The parts are
-  default  each library's defaults, from process start to embedding; then its outputs
+  default  each library's defaults, from process start to embedding
+  outputs  the first call of each output
   warm     jaxscvi's default again, with a warm compile cache
   curve    held-out ELBO against time, with shorter schedules for both
   step     one training step of 128 cells, beside the floor
@@ -20,7 +21,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 from scipy import sparse
 
-PARTS = ("default", "warm", "curve", "step")
+PARTS = ("default", "outputs", "warm", "curve", "step")
 PEER_SCHEDULES = {
     "early stopping": {"early_stopping": True, "train_size": 0.9},
     "early stopping, minibatch 1024": {
@@ -75,16 +76,13 @@ def measure(args: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     results["hardware"] = harness.hardware()
     libraries = ["jaxscvi"] if args.no_peer else ["jaxscvi", "scvi"]
 
-    def run(
-        library: str, task: str = "fit", outputs: bool = False, cached: bool = False, **train: Any
-    ) -> dict:
+    def run(library: str, task: str = "fit", cached: bool = False, **train: Any) -> dict:
         print(f"{library} {task} {train or ''}", file=sys.stderr)
         job = {
             "library": library,
             "task": task,
             "file": str(scratch / "cells.h5ad"),
             "train": train,
-            "outputs": outputs,
         }
         job |= {
             "batch_key": args.batch_key,
@@ -98,15 +96,15 @@ def measure(args: argparse.Namespace, scratch: Path) -> dict[str, Any]:
         }
         return harness.run_worker(args, job, cache)
 
-    def median_run(**options: Any) -> dict:
-        runs = sorted(
-            (run("jaxscvi", **options) for _ in range(args.repeats)), key=lambda r: r["seconds"]
-        )
+    def median_run() -> dict:
+        runs = sorted((run("jaxscvi") for _ in range(args.repeats)), key=lambda r: r["seconds"])
         return runs[len(runs) // 2] | {"all_seconds": [r["seconds"] for r in runs]}
 
     if "warm" in args.parts:
         run("jaxscvi", cached=True)
         results["warm"] = run("jaxscvi", cached=True)
+    if "outputs" in args.parts:
+        results["outputs"] = {library: run(library, "first_calls") for library in libraries}
     if "step" in args.parts:
         # The libraries take turns, so that a slow spell of the machine hits both.
         rounds = [
@@ -120,9 +118,9 @@ def measure(args: argparse.Namespace, scratch: Path) -> dict[str, Any]:
         }
         results["step_rounds_ms"] = [{name: r[name]["step_ms"] for name in r} for r in rounds]
     if {"default", "curve"} & set(args.parts):
-        results["default"] = {"jaxscvi": median_run(outputs=True)}
+        results["default"] = {"jaxscvi": median_run()}
         if not args.no_peer:
-            results["default"]["scvi"] = run("scvi", outputs=True)
+            results["default"]["scvi"] = run("scvi")
     if "curve" in args.parts:
         epochs = results["default"]["jaxscvi"]["epochs"]
         results["shorter"] = [run("jaxscvi", max_epochs=max(1, epochs // k)) for k in (8, 3)]
@@ -136,7 +134,7 @@ def measure(args: argparse.Namespace, scratch: Path) -> dict[str, Any]:
 def ratios(results: dict[str, Any]) -> dict[str, float]:
     """scvi-tools' cost over ours."""
     found = {}
-    for part in ("default", "step"):
+    for part in ("default", "outputs", "step"):
         ours, peer = (results.get(part, {}).get(library, {}) for library in ("jaxscvi", "scvi"))
         found |= {
             k: round(peer[k] / ours[k], 1)
@@ -198,8 +196,9 @@ def main() -> None:
     args.out.mkdir(parents=True, exist_ok=True)
     name = args.name or args.file.stem
     (args.out / f"{name}.json").write_text(json.dumps(results, indent=1))
-    plot(results, args.out / f"{name}.png")
-    print(f"scvi-tools over jaxscvi: {results['ratios']}\nWrote {args.out / name}.json and .png")
+    if results.keys() & {"default", "step"}:
+        plot(results, args.out / f"{name}.png")
+    print(f"scvi-tools over jaxscvi: {results['ratios']}\nWrote {args.out / name}.json")
 
 
 if __name__ == "__main__":

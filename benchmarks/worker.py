@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
@@ -81,17 +82,29 @@ def fit(job: dict) -> dict:
         "elbo": float(model.get_elbo(test)),
         "curve": curve,
     }
-    if job["outputs"]:
-        result["embedding_seconds"] = timed(model.get_latent_representation)
-        result["imputation_seconds"] = timed(
-            lambda: model.get_normalized_expression(library_size="latent")
-        )
-    if job["outputs"] and job["label_key"]:
-        result["de_seconds"] = timed(
-            lambda: model.differential_expression(groupby=job["label_key"], mode="change")
-        )
+    if job.get("label_key"):
         result |= neighbour_scores(z, adata.obs[job["label_key"]].to_numpy())
     return result
+
+
+def first_calls(job: dict) -> dict:
+    """Seconds for the first call of each output, after one epoch."""
+    model = make(job, anndata.read_h5ad(job["file"]))
+    model.train(max_epochs=1, enable_progress_bar=False)
+    calls = {
+        "get_latent_representation": {},
+        "get_normalized_expression": {"library_size": "latent"},
+        "get_likelihood_parameters": {},
+        "get_elbo": {},
+        "get_marginal_ll": {"indices": np.arange(256), "n_mc_samples": 200},
+        "posterior_predictive_sample": {},
+    }
+    if job["label_key"]:
+        calls["differential_expression"] = {"groupby": job["label_key"], "mode": "change"}
+    return {
+        f"{name}_seconds": timed(partial(getattr(model, name), **options))
+        for name, options in calls.items()
+    }
 
 
 def predictive(job: dict) -> dict:
@@ -362,6 +375,6 @@ def environment(library: str) -> dict:
 
 if __name__ == "__main__":
     job = json.loads(sys.argv[1])
-    tasks = (fit, predictive, command, harmony, step, embed, atlas, outputs, annotate)
+    tasks = (fit, first_calls, predictive, command, harmony, step, embed, atlas, outputs, annotate)
     result = {task.__name__: task for task in tasks}[job["task"]](job)
     print(json.dumps(result | {"environment": environment(job["library"])}, default=float))

@@ -117,7 +117,7 @@ def test_a_non_finite_loss_names_the_step_and_keeps_good_parameters(adata):
     assert np.isfinite(model.get_elbo())
 
 
-@pytest.mark.parametrize("spare_room", [5, -5])
+@pytest.mark.parametrize("spare_room", [5, -15])
 def test_the_feed_delivers_each_cells_own_counts_whatever_room_it_left(monkeypatch, spare_room):
     monkeypatch.setattr(feed, "_SPARE_ROOM", spare_room)
     counts = np.random.default_rng(0).poisson(np.linspace(0.2, 2, 256)[:, None], (256, 300))

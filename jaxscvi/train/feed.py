@@ -123,6 +123,6 @@ class Feed:
 
 
 def _rounded_up(n: float) -> int:
-    """To four binary digits, so that like data sets share a compiled program."""
-    unit = 2 ** max(0, math.floor(math.log2(n)) - 3)
+    """To four binary digits at most, so that like data sets share a compiled program."""
+    unit = 2 ** max(12, math.floor(math.log2(n)) - 3)
     return math.ceil(n / unit) * unit
