@@ -16,7 +16,7 @@ import jax
 import numpy as np
 
 from jaxscvi import SCVI, core
-from jaxscvi.compiler import cpu_forms, hashed_noise
+from jaxscvi.compiler import cpu_forms, hashed_noise, products
 
 STEPS, STEP_CELLS = 8, 128
 
@@ -34,6 +34,7 @@ WITHOUT = {
     "one_hot_product": plain(cpu_forms.one_hot_product),
     "row_sums": plain(cpu_forms.row_sums),
     "hashed_noise": patch.object(hashed_noise, "uniform", jax.random.uniform),
+    "bfloat16": patch.object(products, "_LEAST_WEIGHTS", np.inf),
     "compiler options": patch("jaxscvi.compiler.programs.tuned", lambda f, *_, **__: jax.jit(f)),
 }
 

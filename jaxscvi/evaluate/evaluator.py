@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from operator import itemgetter
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import jax
@@ -52,9 +52,11 @@ class Evaluator(NamedTuple):
         cell's key comes from its row, so its draws do not depend on which others are asked for.
         """
         task = function.__name__.strip("_").replace("_", " ").capitalize()
-        return progress.shown(task, len(self.rows), self._chunks(function, key, options))
+        # The host prepares the next chunk while the device works on this one.
+        started = pairwise(chain(self._start_chunks(function, key, options), [None]))
+        return progress.shown(task, len(self.rows), (_fetched(*chunk) for chunk, _ in started))
 
-    def _chunks(self, function: Any, key: Any, options: dict) -> Iterator[tuple[slice, Any]]:
+    def _start_chunks(self, function: Any, key: Any, options: dict) -> Iterator[Any]:
         arrays = {name: x for name, x in options.items() if isinstance(x, np.ndarray)}
         settings = tuple(item for item in options.items() if item[0] not in arrays)
         size = self._chunk_size(options.get("n_samples") or 1, len(arrays.get("genes", ())))
@@ -66,9 +68,8 @@ class Evaluator(NamedTuple):
                 padded = np.resize(within, size)
                 rows = self.rows[block][padded]
                 cells = self.data.dense(rows, counts[padded])
-                result = jax.device_get(apply(self.data.positions(rows), cells))
                 place = slice(block.start + start, block.start + start + len(within))
-                yield place, jax.tree.map(itemgetter(slice(len(within))), result)
+                yield place, apply(self.data.positions(rows), cells)
 
     def _chunk_size(self, n_samples: int, n_genes_kept: int) -> int:
         """Small for many draws, so that a few cells cost little and their draws fit in memory."""
@@ -108,6 +109,10 @@ class Evaluator(NamedTuple):
         shape = (len(self.rows), self.vae.config.n_genes)
         device.require_memory(shape, 4, "Get it in chunks, with indices=.")
         return self.data.dense(self.rows)
+
+
+def _fetched(place: slice, padded: Any) -> tuple[slice, Any]:
+    return place, jax.tree.map(lambda x: np.asarray(x)[: place.stop - place.start], padded)
 
 
 @partial(Program, static=("function", "settings", "vae"))

@@ -367,6 +367,11 @@ class BaseModel:
     def _key(self) -> np.ndarray:
         return np.random.SeedSequence(self.seed).generate_state(2)
 
+    def _columns(self, genes: np.ndarray) -> Any:
+        """The index of these genes in an array of (cells, genes). A slice of all copies nothing."""
+        are_all = np.array_equal(genes, np.arange(len(self.schema.genes)))
+        return np.s_[:] if are_all else np.s_[:, genes]
+
     def _genes(self, gene_list: Genes) -> np.ndarray:
         return gene_positions(gene_list, pd.Index(self.schema.genes))
 
@@ -445,7 +450,7 @@ class BaseModel:
         if not return_mean and (n_samples or 1) > 1:
             draws = evaluator.draws(core.expression, self._key, genes, return_mean=False, **options)
             return np.multiply(draws, factor, out=draws).swapaxes(0, 1)
-        values = evaluator.collect(core.expression, self._key, np.s_[:, genes], **options)
+        values = evaluator.collect(core.expression, self._key, self._columns(genes), **options)
         values *= factor
         return values if return_numpy else self._frame(values, evaluator, genes)
 
@@ -517,7 +522,7 @@ class BaseModel:
         "mean", "dispersions" (`theta`; infinite for Poisson) and "dropout" (the probability of a
         forced zero; 0 unless ZINB), each of shape (cells, genes).
         """
-        select = np.s_[:, self._genes(gene_list)]
+        select = self._columns(self._genes(gene_list))
         return self._for_outputs(adata, indices).collect(core.likelihood_parameters, select=select)
 
     def get_zero_probabilities(
@@ -531,7 +536,7 @@ class BaseModel:
         in "total", each of shape (cells, genes).
         """
         evaluator, genes = self._for_outputs(adata, indices), self._genes(gene_list)
-        found = evaluator.collect(core.zero_probabilities, select=np.s_[:, genes])
+        found = evaluator.collect(core.zero_probabilities, select=self._columns(genes))
         return {cause: self._frame(values, evaluator, genes) for cause, values in found.items()}
 
     def get_gene_checks(self, adata: Data | None = None, indices: Any = None) -> pd.DataFrame:
