@@ -131,6 +131,7 @@ def harmony(job: dict) -> dict:
     import scanpy
 
     adata = anndata.read_h5ad(job["file"])
+    adata.X.check_format()  # It gives both arrays of indices one type, as scikit-learn needs.
     scanpy.pp.normalize_total(adata)
     scanpy.pp.log1p(adata)
     scanpy.pp.pca(adata, 30, svd_solver=job["solver"])

@@ -79,6 +79,7 @@ def summary(results: dict[str, Any]) -> str:
         "share_of_matrix_rate": ("Of matrix rate", "{:.0%}"),
     }
     found = pd.DataFrame(results["rates"])
+    found.loc[found.task == "Feeding", ["compile_seconds", "share_of_matrix_rate"]] = None
     table = pd.DataFrame(
         {
             title: found[key].map(form.format, na_action="ignore")

@@ -80,7 +80,7 @@ def of_model(n_genes: int, batch_sizes: list[int], seconds: float) -> Iterator[d
             int(np.prod(feed.scan_shape)),
             feed.scans(_ENDLESS, np.random.default_rng(0)),
         )
-        yield row("Feeding", partial(_expand_next, scans), n_cells, 0, size)
+        yield row("Feeding", partial(next, scans), n_cells, 0, size)
         plan = Plan(n_epochs=_ENDLESS, batch_size=size, enable_progress_bar=False)
         training = loop.run(model.vae, None, data, rows, plan, seed=0, epochs_done=0)
         yield row("Training", partial(next, training), n_cells, trained_width, size)
@@ -97,15 +97,3 @@ def bayes_factors(model: SCVI, n_pairs: int) -> Callable[[], core.BayesFactors]:
     sides = (evaluator.on(rows) for rows in np.arange(_DISTINCT_CELLS // 16).reshape(2, -1))
     a, b = jax.device_put([(side.collect(core.encode), side.covariates) for side in sides])
     return partial(core.bayes_factors, model.vae, model.variables, model._key, a, b, n_pairs)
-
-
-def _expand_next(scans: Iterator[core.Cells]) -> jax.Array:
-    return _expand(next(scans))
-
-
-@jax.jit
-def _expand(scan: core.Cells) -> jax.Array:
-    """Make each minibatch dense, as training does, and take no step."""
-    return jax.lax.map(
-        lambda counts: jax.lax.optimization_barrier(counts.todense())[0], scan.counts
-    )

@@ -1,5 +1,6 @@
 """The `jaxscvi` command."""
 
+import gc
 import logging
 import shlex
 import sys
@@ -24,6 +25,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         from jaxscvi.cli import apply, bench, fit  # After parsing, so that --help is quick.
         from jaxscvi.support import device
 
+        gc.freeze()  # Collecting garbage would search the libraries' objects for a second in all.
         commands = dict(fit=fit, demo=fit, embed=apply, de=apply, annotate=apply, bench=bench)
         logger.info("Running on %s.", device.description())
         getattr(commands[arguments.command], arguments.command)(arguments)
@@ -37,6 +39,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         bad_input = isinstance(error, ValueError | FileNotFoundError | FileExistsError)
         sys.exit(BAD_INPUT if bad_input else FAILED)
     finally:
+        gc.unfreeze()
         logger.removeHandler(handler)
         logger.setLevel(level)
         in_command.reset(outside)
