@@ -53,8 +53,8 @@ class Program:
         runs_once: bool = False,
     ) -> None:
         functools.update_wrapper(self, function)
-        self._prepare = prepare
-        self._on = functools.partial(tuned, function, runs_once=runs_once, static_argnames=static)
+        self._function, self._prepare = function, prepare
+        self._options: dict[str, Any] = {"runs_once": runs_once, "static_argnames": static}
         self._nested = jax.jit(function, static_argnames=static)
         self.lower, self.trace = self._nested.lower, self._nested.trace  # For `jax.export`.
 
@@ -67,7 +67,7 @@ class Program:
             return self._nested(*positional, **named)
         first = next(leaf for leaf in leaves if isinstance(leaf, jax.Array))
         platform = next(iter(first.devices())).platform
-        return self._on(platform)(*positional, **named)
+        return tuned(self._function, platform, **self._options)(*positional, **named)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__dict__.get("_nested"), name)
