@@ -32,6 +32,7 @@ nav:
       - differential-expression.md
       - annotation.md
       - scale.md
+      - accelerators.md
       - jax.md
       - adding-a-model.md
       - from-scvi-tools.md
