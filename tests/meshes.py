@@ -1,6 +1,7 @@
 """Checks for `test_pipelines.py` that need four devices, and so a process of their own."""
 
 import sys
+from unittest.mock import patch
 
 import jax
 
@@ -14,6 +15,7 @@ from jax.sharding import NamedSharding  # noqa: E402
 from jax.sharding import PartitionSpec as P  # noqa: E402
 
 from jaxscvi import SCVI, core, datasets  # noqa: E402
+from jaxscvi.compiler import products  # noqa: E402
 
 KEY, ORDER = jax.random.key(0), np.arange(192).reshape(3, 64)
 adata, mesh = datasets.simulate(), jax.make_mesh((4,), ("cells",))
@@ -60,6 +62,13 @@ def shard_map():
         for key in jax.random.split(KEY, 300)
     ]
     assert 0.3 < np.var(losses) < 0.8  # The mean of four chi-squares has 1/2, and of one, 2.
+
+    # A product in bfloat16 has gradients of its own, which the devices must still share.
+    with patch.dict(products.__cpu_features__, AVX512BF16=True):
+        weights, x = np.ones((256, 128), "f4"), np.ones((8, 256), "f4")
+        gradient = jax.grad(lambda w, x: jax.lax.psum(products.quick_dot(x, w).sum(), "cells"))
+        shared = jax.shard_map(gradient, mesh=mesh, in_specs=(P(), P("cells")), out_specs=P())
+        assert_close(jax.jit(shared)(put(weights), put(x, "cells")), 8 * weights)
 
     # Devices that each hold weights of their own are separate runs.
     def own_run(scale, minibatch):

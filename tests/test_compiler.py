@@ -1,4 +1,5 @@
 import chex
+import flax.linen as nn
 import jax
 import numpy as np
 import pytest
@@ -67,6 +68,19 @@ def test_a_rounded_product_and_its_gradients_are_near_the_plain_ones(shape):
     for found, plain in zip((result, *backward(by_result)), expected, strict=True):
         assert found.dtype == np.float32
         assert 1e-4 < np.linalg.norm(found - plain) / np.linalg.norm(plain) < 2**-8
+
+
+def test_only_a_wide_matrix_in_float32_is_rounded_and_only_where_that_is_faster(monkeypatch):
+    def is_rounded(shape, n_outputs):
+        layer, x = nn.Dense(n_outputs, dot_general=products.quick_dot), np.ones(shape, "f4")
+        return "bf16" in str(jax.make_jaxpr(layer.init_with_output)(jax.random.key(0), x))
+
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
+    monkeypatch.setitem(products.__cpu_features__, "AVX512BF16", True)
+    assert is_rounded((4, 256), 256)
+    assert not is_rounded((4, 256), 8) and not is_rounded((4, 3, 256), 256)
+    monkeypatch.setitem(products.__cpu_features__, "AVX512BF16", False)
+    assert not is_rounded((4, 256), 256)
 
 
 def test_other_platforms_get_the_plain_forms(monkeypatch):

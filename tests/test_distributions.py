@@ -170,6 +170,12 @@ def test_poisson_quantiles_are_scipys():
     assert (counts <= stats.poisson.isf(1e-9, rate + 1e-12) + 1).all()
 
 
+def test_the_first_draws_of_the_first_keys_are_as_good_as_any():
+    draws = jax.vmap(NegativeBinomial(1000.0, 5.0).sample)(jax.vmap(jax.random.key)(np.arange(300)))
+    uniforms = stats.nbinom.cdf(draws, 5, 5 / 1005)
+    assert 0.001 < uniforms[0] < 0.999 and stats.kstest(uniforms, "uniform").pvalue > 0.001
+
+
 def test_draws_of_other_keys_and_entries_are_independent():
     draws = jax.vmap(ZINB(np.full(3000, 5.0), 2.0, -1.0).sample)(
         jax.random.split(jax.random.key(0), 20)

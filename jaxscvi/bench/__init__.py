@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import pandas as pd
 
 from jaxscvi.bench import checks, rates
@@ -39,6 +40,8 @@ def run(
     _require_sizes("n_genes", n_genes, 50, _MOST_GENES)
     _require_sizes("batch_sizes", batch_sizes, 2, _LARGEST_MINIBATCH)
     require_between("seconds", seconds, 0, 3600, "[]")
+    if "cpu" not in (jax.config.jax_platforms or "cpu"):
+        raise ValueError("The checks need the CPU too. Add cpu to JAX_PLATFORMS, as in cuda,cpu.")
 
     found: list[dict[str, Any]] = []
     for size in sorted(n_genes):  # A peak of memory cannot be reset, so the sizes must rise.

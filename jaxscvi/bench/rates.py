@@ -20,7 +20,7 @@ from jaxscvi.train.plan import Plan
 
 _DISTINCT_CELLS = 512
 _KEPT_COUNTS = 0.02  # It leaves about a tenth of the entries above zero, as droplets do.
-_ENDLESS = 10**5  # Epochs.
+_MOST_REPEATS = 10**4  # And so the most epochs that a measurement can take.
 
 
 def simulated(n_cells: int, n_genes: int) -> AnnData:
@@ -36,7 +36,7 @@ def simulated(n_cells: int, n_genes: int) -> AnnData:
 def timed(call: Callable[[], Any], seconds: float) -> tuple[float, float]:
     """The median seconds of a call after the first, and how much longer the first one took."""
     ends = [time.perf_counter()]
-    while len(ends) < 4 or ends[-1] - ends[1] < seconds:
+    while len(ends) < 4 or (ends[-1] - ends[1] < seconds and len(ends) < _MOST_REPEATS):
         jax.block_until_ready(call())
         ends.append(time.perf_counter())
     first, *rest = np.diff(ends)
@@ -78,10 +78,10 @@ def of_model(n_genes: int, batch_sizes: list[int], seconds: float) -> Iterator[d
         feed = Feed(data, rows, size, Placement())
         n_cells, scans = (
             int(np.prod(feed.scan_shape)),
-            feed.scans(_ENDLESS, np.random.default_rng(0)),
+            feed.scans(_MOST_REPEATS, np.random.default_rng(0)),
         )
         yield row("Feeding", partial(next, scans), n_cells, 0, size)
-        plan = Plan(n_epochs=_ENDLESS, batch_size=size, enable_progress_bar=False)
+        plan = Plan(n_epochs=_MOST_REPEATS, batch_size=size, enable_progress_bar=False)
         training = loop.run(model.vae, None, data, rows, plan, seed=0, epochs_done=0)
         yield row("Training", partial(next, training), n_cells, trained_width, size)
     model.variables = next(training)[0]

@@ -17,7 +17,8 @@ _product = partial(jnp.einsum, preferred_element_type=jnp.float32)
 def quick_dot(x: Array, weights: Array, *dimensions: Any, **options: Any) -> Array:
     """The `dot_general` of a dense layer. An accelerator rounds its factors by default."""
     is_faster = jax.default_backend() == "cpu" and __cpu_features__.get("AVX512BF16")
-    if not (is_faster and weights.size >= _LEAST_WEIGHTS and x.dtype == jnp.float32):
+    is_wide = weights.size >= _LEAST_WEIGHTS and x.ndim == 2
+    if not (is_faster and is_wide and x.dtype == jnp.float32):
         return jax.lax.dot_general(x, weights, *dimensions, **options)
     if shards := varying_axes(x) - varying_axes(weights):  # Their gradients must be summed.
         weights = jax.lax.pcast(weights, tuple(shards), to="varying")

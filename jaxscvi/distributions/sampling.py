@@ -14,15 +14,15 @@ from jaxscvi.compiler.hashed_noise import normal_quantile, uniform
 # Under this rate the Poisson's probabilities are summed, for as many counts as can then occur.
 _SMALL_RATE, _LARGEST_SMALL_COUNT = 16, 44
 _NEGLIGIBLE = 1e-8
-# The gamma takes the streams of a key's noise from 0 upwards.
-_POISSON_STREAM, GATE_STREAM = -1, -2
+# The streams of a key's noise. Stream 0 is left out, as under key 0 it starts with its least value.
+GATE_STREAM, _POISSON_STREAM, _BOOST_STREAM, _FIRST_ATTEMPT_STREAM = range(1, 5)
 
 
 def gamma(key: Array, concentration: Array, shape: tuple[int, ...]) -> Array:
     """Draws of `Gamma(concentration, 1)`, by the rejection method of Marsaglia and Tsang (2000)."""
     concentration = jax.lax.stop_gradient(concentration)
     # The method needs a concentration of at least 1. A power of a uniform takes that 1 off again.
-    boost = jnp.exp(log(uniform(key, shape)) / concentration)
+    boost = jnp.exp(log(uniform(key, shape, _BOOST_STREAM)) / concentration)
     d = concentration + 2 / 3
 
     def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -34,7 +34,7 @@ def gamma(key: Array, concentration: Array, shape: tuple[int, ...]) -> Array:
         proposals = jnp.where(is_rejected, -1, d * (1 + t) ** 3)
         return stream + 2, jnp.where(draws < 0, proposals, draws)
 
-    none_yet = jnp.int32(1), 0 * boost - 1
+    none_yet = jnp.int32(_FIRST_ATTEMPT_STREAM), 0 * boost - 1
     _, draws = jax.lax.while_loop(lambda state: (state[1] < 0).any(), attempt, none_yet)
     return draws * boost
 

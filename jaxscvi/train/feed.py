@@ -48,7 +48,7 @@ class Feed:
         self.steps_per_epoch = self.scans_per_epoch * self.scan_shape[0]
         self.shard_size = size = batch_size // placement.n_devices
         spread = _SPARE_ROOM * math.sqrt(size) * n_detected.std()
-        self.capacity = _rounded_up(size * n_detected.mean() + spread)
+        self.capacity = min(_rounded_up(size * n_detected.mean() + spread), size * n_genes)
 
     def scans(self, n_epochs: int, rng: np.random.Generator, skip: int = 0) -> Iterator[core.Cells]:
         """Yield each scan after the first `skip`, as cells of shape (steps, minibatch, ...).
