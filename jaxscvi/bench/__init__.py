@@ -40,7 +40,7 @@ def run(
     _require_sizes("n_genes", n_genes, 50, _MOST_GENES)
     _require_sizes("batch_sizes", batch_sizes, 2, _LARGEST_MINIBATCH)
     require_between("seconds", seconds, 0, 3600, "[]")
-    if "cpu" not in (jax.config.jax_platforms or "cpu"):
+    if "cpu" not in (jax.config.values["jax_platforms"] or "cpu"):
         raise ValueError("The checks need the CPU too. Add cpu to JAX_PLATFORMS, as in cuda,cpu.")
 
     found: list[dict[str, Any]] = []

@@ -53,7 +53,7 @@ class Evaluator(NamedTuple):
         """
         task = function.__name__.strip("_").replace("_", " ").capitalize()
         # The host prepares the next chunk while the device works on this one.
-        started = pairwise(chain(self._start_chunks(function, key, options), [None]))
+        started: Any = pairwise(chain(self._start_chunks(function, key, options), [None]))
         return progress.shown(task, len(self.rows), (_fetched(*chunk) for chunk, _ in started))
 
     def _start_chunks(self, function: Any, key: Any, options: dict) -> Iterator[Any]:
