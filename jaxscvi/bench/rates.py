@@ -76,10 +76,8 @@ def of_model(n_genes: int, batch_sizes: list[int], seconds: float) -> Iterator[d
     trained_width = 2 * hidden + 3 * (hidden + min(hidden, config.gate_units or hidden))
     for size in batch_sizes:
         feed = Feed(data, rows, size, Placement())
-        n_cells, scans = (
-            int(np.prod(feed.scan_shape)),
-            feed.scans(_MOST_REPEATS, np.random.default_rng(0)),
-        )
+        n_cells = int(np.prod(feed.scan_shape))
+        scans = feed.scans(_MOST_REPEATS, np.random.default_rng(0))
         yield row("Feeding", partial(next, scans), n_cells, 0, size)
         plan = Plan(n_epochs=_MOST_REPEATS, batch_size=size, enable_progress_bar=False)
         training = loop.run(model.vae, None, data, rows, plan, seed=0, epochs_done=0)

@@ -43,7 +43,7 @@ def run(
     rows, held_out = split(data, rows, plan, seed)
     placement = Placement(plan.devices)
     feed = Feed(data, rows, plan.minibatch(len(rows), placement), placement)
-    n_epochs = plan.epochs(vae.config, feed)
+    n_epochs = plan.epochs(vae.config, feed, fresh=variables is None)
     rng = np.random.default_rng([seed, epochs_done])
     *keys, validation_key = rng.integers(2**32, size=(3, 2), dtype=np.uint32)
     progress = Progress(_start(vae, variables, feed, plan, n_epochs, keys))

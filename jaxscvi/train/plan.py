@@ -86,16 +86,16 @@ class Plan:
         size = min(n_cells, self.batch_size or core.default_batch_size(n_cells, placement.platform))
         return math.ceil(size / n_devices) * n_devices
 
-    def epochs(self, config: core.Config, feed: Feed) -> int:
+    def epochs(self, config: core.Config, feed: Feed, fresh: bool) -> int:
         """The length of the run. `max_epochs` lengthens it only as far as the recipe gains."""
         if self.n_epochs is not None:
             return self.n_epochs
         if self.max_epochs is None:
-            return _recipe_epochs(core.default_epochs, config, feed)
+            return _recipe_epochs(core.default_epochs, config, feed, fresh)
         n_cells, batch_size = len(feed.rows), feed.scan_shape[1]
         # A larger minibatch takes fewer steps in an epoch, so it has use for more epochs.
         stretch = math.sqrt(max(1, batch_size / core.default_batch_size(n_cells)))
-        useful = math.ceil(stretch * _recipe_epochs(recipe.useful_epochs, config, feed))
+        useful = math.ceil(stretch * _recipe_epochs(recipe.useful_epochs, config, feed, fresh))
         useful += math.ceil(self.kl_warmup_steps(feed.steps_per_epoch, 0) / feed.steps_per_epoch)
         if self.max_epochs <= useful or self.optimizer is not None:
             return self.max_epochs
@@ -104,12 +104,15 @@ class Plan:
         return useful
 
 
-def _recipe_epochs(of_size: Callable[..., int], config: core.Config, feed: Feed) -> int:
+def _recipe_epochs(
+    of_size: Callable[..., int], config: core.Config, feed: Feed, fresh: bool
+) -> int:
     if config.earlier_levels:
         n_new = max(config.n_batches - config.earlier_levels[-1][0], 1)
         return recipe.query_epochs(feed.steps_per_epoch, n_new)
     density = feed.data.facts.n_detected[feed.rows].mean() / config.n_genes
-    return of_size(len(feed.rows), density, config.n_genes)
+    epochs = of_size(len(feed.rows), density, config.n_genes)
+    return min(epochs, recipe.MOST_LABEL_EPOCHS) if config.n_labels and not fresh else epochs
 
 
 def split(data: Dataset, rows: np.ndarray, plan: Plan, seed: int) -> tuple[np.ndarray, np.ndarray]:
