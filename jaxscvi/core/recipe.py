@@ -13,7 +13,7 @@ import optax
 PEAK_LEARNING_RATE = 0.015
 KL_WARMUP_SHARE = 0.02
 ANNEALING_EPOCHS = 10  # Those that follow an early stop.
-MOST_LABEL_EPOCHS = 32  # For scANVI from a trained model. With more, it flags fewer new types.
+MOST_LABEL_EPOCHS = 16  # For scANVI from a trained model. With more, it flags fewer new types.
 # Full weight decay in the decoder's heads would blur the rarer genes into one another.
 _LEAST_HEAD_SHARE = 0.25
 
