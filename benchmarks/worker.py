@@ -334,11 +334,12 @@ def step(job: dict) -> dict:
 def our_step(job: dict, adata: anndata.AnnData, **parts: Any) -> float:
     from jaxscvi.train import loop
     from jaxscvi.train.plan import Plan
+    from jaxscvi.train.split import Split
 
     model = make(job, adata, **parts)
     plan = Plan(n_epochs=5, batch_size=STEP_CELLS, enable_progress_bar=False)
     data, rows = model.schema.encode(adata), np.arange(adata.n_obs)
-    run = loop.run(model.vae, None, data, rows, plan, seed=0, epochs_done=0)
+    run = loop.run(model.vae, None, data, Split(rows), plan, seed=0, epochs_done=0)
     ends: dict[int, float] = {}
     for _, records in run:
         ends.setdefault(len(records), time.perf_counter())

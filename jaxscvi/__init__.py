@@ -5,18 +5,26 @@ from typing import TYPE_CHECKING, Any
 
 from jaxscvi import core, distributions
 from jaxscvi.core import train_step
+from jaxscvi.support.scvi_tools_names import no_member
+from jaxscvi.support.settings import settings
 
 if TYPE_CHECKING:
-    from jaxscvi import bench, datasets, metrics, pl
+    from jaxscvi import bench, data, datasets, external, hub, metrics, model, pl, train
     from jaxscvi.data.files import Files
     from jaxscvi.model import SCANVI, SCVI
+    from jaxscvi.model.registry import REGISTRY_KEYS
 
 __version__ = "0.3.0"
 __all__ = [
-    "SCANVI", "SCVI", "Files", "bench", "core", "datasets", "distributions", "metrics", "pl",
-    "train_step",
+    "REGISTRY_KEYS", "SCANVI", "SCVI", "Files", "bench", "core", "data", "datasets",
+    "distributions", "external", "hub", "metrics", "model", "pl", "settings", "train", "train_step",
 ]  # fmt: skip
-_HOMES = {"SCANVI": "model", "SCVI": "model", "Files": "data.files"}
+_HOMES = {
+    "SCANVI": "model",
+    "SCVI": "model",
+    "Files": "data.files",
+    "REGISTRY_KEYS": "model.registry",
+}
 
 
 def __getattr__(name: str) -> Any:
@@ -25,7 +33,7 @@ def __getattr__(name: str) -> Any:
         return getattr(import_module(f"jaxscvi.{_HOMES[name]}"), name)
     if name in __all__:
         return import_module(f"jaxscvi.{name}")
-    raise AttributeError(f"module 'jaxscvi' has no attribute {name!r}")
+    raise no_member(__name__, name)
 
 
 def __dir__() -> list[str]:

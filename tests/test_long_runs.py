@@ -163,6 +163,6 @@ def test_a_checkpoint_of_another_release_is_refused_and_kept(adata, tmp_path, mo
 
 def test_devices_must_be_devices(adata):
     with pytest.raises(TypeError, match=r"jax\.devices\(\)"):
-        SCVI(adata).train(devices=[0, 1])
-    with pytest.raises(TypeError, match=r"jax\.devices\(\)"):
-        SCVI(adata).train(devices=jax.device_count())
+        SCVI(adata).train(devices=["first"])
+    with pytest.raises(ValueError, match=r"jax\.devices\(\)"):
+        SCVI(adata).train(devices=[0, jax.device_count()])

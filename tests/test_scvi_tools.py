@@ -6,12 +6,13 @@ import zipfile
 from pathlib import Path
 
 import anndata
+import jax
 import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
 
-from jaxscvi import SCANVI, SCVI
+from jaxscvi import SCANVI, SCVI, data
 from jaxscvi.saving.scvi_tools import archive
 
 FOLDER = Path(__file__).parent / "saved" / "scvi-tools"
@@ -29,8 +30,8 @@ def cells():
     )
 
 
-def load(name, *data):
-    return (SCANVI if "scanvi" in str(name) else SCVI).load(FOLDER / name, *data)
+def load(name, *adata):
+    return (SCANVI if "scanvi" in str(name) else SCVI).load(FOLDER / name, *adata)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -50,12 +51,51 @@ def test_every_output_is_that_of_scvi_tools(name, cells):
     same(mean, "mean")
     if name == "poisson":
         sampled = stats.poisson.pmf(cells.X, mean.astype(float))
+    elif name == "normal":
+        sampled = stats.norm.pdf(cells.X, mean.astype(float), theta)
     else:
         sampled = stats.nbinom.pmf(cells.X, theta, theta / (theta + mean.astype(float)))
     same(np.log(gate * (cells.X == 0) + (1 - gate) * sampled).sum(axis=1), "log_likelihood")
     assert model.get_elbo(n_mc_samples=2000) == pytest.approx(RECORDED[f"{name}/elbo"], abs=0.05)
     if "scanvi" in name:
         same(model.predict(soft=True)[["T", "B", "NK"]], "probabilities")
+
+
+def test_the_outputs_of_particular_options(cells):
+    # Both libraries take this mean by sampling.
+    proportions = load("by_label", cells).get_latent_representation(mc_samples=200_000)
+    np.testing.assert_allclose(proportions, RECORDED["by_label/proportions"], atol=3e-3)
+    model = load("embedding", cells)
+    np.testing.assert_allclose(model.get_batch_representation(), RECORDED["embedding/batches"])
+    for dof in (None, 3):
+        model.differential_abundance(sample_key="site", dof=dof)
+        found = cells.obsm["da_log_probs"][["north", "south"]]
+        np.testing.assert_allclose(found, RECORDED[f"embedding/densities_{dof}"], atol=1e-4)
+    north = model.get_aggregated_posterior(indices=cells.obs.site == "north")
+    densities = jax.jit(north.log_prob)(RECORDED["embedding/z"])
+    np.testing.assert_allclose(densities, found.north, atol=1e-4)
+
+
+@pytest.mark.parametrize("older_keys", [False, True])
+def test_its_minified_data_give_its_outputs(older_keys):
+    model = load(name := "scanvi_minified")
+    if older_keys:
+        adata = model.adata
+        adata.obsm = {f"_{key}": value for key, value in adata.obsm.items()}
+        adata.obs = adata.obs.rename(columns={"observed_lib_size": "_scanvi_observed_lib_size"})
+        model = load(name, adata)
+    np.testing.assert_allclose(model.get_imputed_means(), RECORDED[f"{name}/mean"], 1e-4)
+    probabilities = model.predict(soft=True)[["T", "B", "NK"]]
+    np.testing.assert_allclose(probabilities, RECORDED[f"{name}/probabilities"], atol=1e-5)
+    assert list(model.validation_indices) == sorted(RECORDED[f"{name}/validation"])
+
+
+def test_poisson_gene_selection_is_the_limit_of_its_sampling(cells):
+    found = data.poisson_gene_selection(cells, n_top_genes=5, batch_key="site", inplace=False)
+    for name in ("observed_fraction_zeros", "expected_fraction_zeros", "prob_zero_enrichment"):
+        np.testing.assert_allclose(found[name], RECORDED[f"selection/{name}"], atol=3e-3)
+    data.poisson_gene_selection(cells, n_top_genes=5, batch_key="site", subset=True)
+    assert list(cells.var_names) == list(found.index[RECORDED["selection/highly_variable"]])
 
 
 def test_a_model_of_an_early_version(cells):
@@ -88,14 +128,10 @@ def test_an_opened_model_tests_takes_a_query_and_saves(name, cells, tmp_path):
 @pytest.mark.parametrize(
     ("group", "setting", "value"),
     [
-        ("init_params_/non_kwargs", "dispersion", "gene-cell"),
-        ("init_params_/non_kwargs", "dispersion", "gene-label"),
-        ("init_params_/non_kwargs", "gene_likelihood", "normal"),
-        ("init_params_/non_kwargs", "latent_distribution", "ln"),
-        ("init_params_/kwargs/kwargs", "batch_representation", "embedding"),
+        ("init_params_/kwargs/kwargs", "batch_embedding_kwargs", {"max_norm": 1.0}),
+        ("init_params_/kwargs/kwargs", "classifier_parameters", {"activation_fn": "tanh"}),
         ("init_params_/kwargs/kwargs", "extra_encoder_kwargs", {"residual": True}),
         ("init_params_/kwargs/kwargs", "a_future_setting", False),
-        ("registry_/setup_args", "size_factor_key", "size"),
         ("registry_", "model_name", "TOTALVI"),
     ],
 )
@@ -143,3 +179,15 @@ def test_models_of_real_data(name):
         outputs["probabilities"] = model.predict(soft=True)
     for kind, found in outputs.items():
         np.testing.assert_allclose(found, np.load(f"{path}_{kind}.npy"), atol=1e-4, rtol=0)
+
+
+@pytest.mark.skipif(not (DATA.parent / "peer-models").exists(), reason="needs JAXSCVI_DATA")
+@pytest.mark.parametrize("name", ["scvi_0150", "scarches_ref", "scanvi_pre_logits_fix"])
+def test_published_models_of_early_versions_take_a_query(name):
+    reference = load(DATA.parent / "peer-models" / "public" / name)
+    query = data.synthetic_iid(n_genes=len(reference.schema.genes))
+    query.var_names, query.obs["batch"], query.obs["study"] = reference.schema.genes, "new", "new"
+    mapped = type(reference).load_query_data(query, reference)
+    mapped.train(20, enable_progress_bar=False)
+    loss = mapped.history["elbo_train"].elbo_train
+    assert loss.iloc[-1] < loss.iloc[0] - 1

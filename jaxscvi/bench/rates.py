@@ -17,6 +17,7 @@ from jaxscvi.train import loop
 from jaxscvi.train.feed import Feed
 from jaxscvi.train.placement import Placement
 from jaxscvi.train.plan import Plan
+from jaxscvi.train.split import Split
 
 _DISTINCT_CELLS = 512
 _KEPT_COUNTS = 0.02  # It leaves about a tenth of the entries above zero, as droplets do.
@@ -80,7 +81,7 @@ def of_model(n_genes: int, batch_sizes: list[int], seconds: float) -> Iterator[d
         scans = feed.scans(_MOST_REPEATS, np.random.default_rng(0))
         yield row("Feeding", partial(next, scans), n_cells, 0, size)
         plan = Plan(n_epochs=_MOST_REPEATS, batch_size=size, enable_progress_bar=False)
-        training = loop.run(model.vae, None, data, rows, plan, seed=0, epochs_done=0)
+        training = loop.run(model.vae, None, data, Split(rows), plan, seed=0, epochs_done=0)
         yield row("Training", partial(next, training), n_cells, trained_width, size)
     model.variables = next(training)[0]
     yield row("Embedding", model.get_latent_representation, len(rows), hidden)

@@ -16,9 +16,13 @@ from jaxscvi.core.outputs import (
     fitted_distributions,
     likelihood_parameters,
     marginal_log_likelihood,
+    mean_proportions,
+    posterior_draws,
     posterior_predictive,
     prior_predictive,
+    reconstruction,
     sample_posterior,
+    sampled_parameters,
     zero_probabilities,
 )  # fmt: skip
 from jaxscvi.core.parts.context import Context
@@ -52,7 +56,8 @@ __all__ = [  # noqa: RUF022
     # Outputs
     "encode", "decode", "sample_posterior", "expression", "elbo", "marginal_log_likelihood",
     "fitted_distributions", "likelihood_parameters", "count_moments", "zero_probabilities",
-    "label_probabilities", "posterior_predictive", "prior_predictive",
+    "label_probabilities", "posterior_predictive", "prior_predictive", "reconstruction",
+    "posterior_draws", "sampled_parameters", "mean_proportions",
     # Differential expression
     "bayes_factors", "BayesFactors", "fold_changes", "FoldChanges", "Evidence",
     # NumPyro

@@ -26,7 +26,7 @@ class BayesFactors(NamedTuple):
     mean_b: Array
 
 
-@partial(Program, static=("vae", "n_pairs", "batch_correction"))
+@partial(Program, static=("vae", "n_pairs", "batch_correction", "batches"))
 def bayes_factors(
     vae: VAE,
     variables: Variables,
@@ -35,6 +35,7 @@ def bayes_factors(
     b: tuple[Posterior, Cells],
     n_pairs: int = 5000,
     batch_correction: bool = True,
+    batches: tuple[tuple[int, ...], tuple[int, ...]] | None = None,
 ) -> BayesFactors:
     """Estimate Bayes factors by Monte Carlo, over pairs of one random cell from each group.
 
@@ -47,31 +48,36 @@ def bayes_factors(
     batch_correction
         Whether to average `rho` over all batches, at their frequencies in the training data,
         rather than decode each cell under its own.
+    batches
+        For each group, the codes of the batches to average over evenly, in place of all.
 
     Returns
     -------
     Arrays of shape (genes,).
     """
     shares = variables["statistics"]["batch_shares"]
-    batches = jnp.arange(len(shares))
+    codes = jnp.arange(len(shares))
     if len(shares) > _MOST_BATCHES:  # Evenly spaced quantiles stand in for all the batches.
         quantiles = (jnp.arange(_MOST_BATCHES) + 0.5) / _MOST_BATCHES
-        batches = jnp.searchsorted(jnp.cumsum(shares), quantiles)
+        codes = jnp.searchsorted(jnp.cumsum(shares), quantiles)
         shares = jnp.full(_MOST_BATCHES, 1 / _MOST_BATCHES)
+    under_a = under_b = (codes, shares)
+    if batches is not None:
+        under_a, under_b = ((jnp.array(c), jnp.full(len(c), 1 / len(c))) for c in batches)
 
-    def draw(key: Array, posterior: Posterior, cells: Cells) -> Array:
+    def draw(key: Array, posterior: Posterior, cells: Cells, under: tuple[Array, Array]) -> Array:
         cell_key, z_key = jax.random.split(key)
         row = jax.random.randint(cell_key, (1,), 0, len(posterior.z_loc))
         by_cell = (posterior, cells._replace(counts=None))
         posterior, cell = jax.tree.map(lambda x: jnp.asarray(x)[row], by_cell)
         z, _ = posterior.sample(z_key)
         if batch_correction:
-            return rho_under_batches(vae, variables, z, cell, batches, shares)[0]
+            return rho_under_batches(vae, variables, z, cell, *under)[0]
         return decode(vae, variables, z, cell).rho[0]
 
     def pair(number: Array) -> Array:
         key_a, key_b = jax.random.split(jax.random.fold_in(key, number))
-        rho_a, rho_b = draw(key_a, *a), draw(key_b, *b)
+        rho_a, rho_b = draw(key_a, *a, under_a), draw(key_b, *b, under_b)
         return jnp.stack([(jnp.sign(rho_a - rho_b) + 1) / 2, rho_a, rho_b]) * (number < n_pairs)
 
     def add_chunk(total: Array, numbers: Array) -> tuple[Array, None]:

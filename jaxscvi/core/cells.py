@@ -28,11 +28,14 @@ class Cells(NamedTuple):
     size_factor
         Positive numbers on any scale, shape (cells,).
     label
-        For training scANVI: integer codes, with -1 for no label, shape (cells,).
+        For training scANVI, or for a dispersion by label: integer codes, with -1 for no label,
+        shape (cells,).
     measured
         A mask of shape (cells, genes). Where it is False, the count is unknown and is ignored.
     extra
         A dict of any further arrays with a row per cell, for parts of your own.
+    posterior
+        A `Posterior` that was stored, as in minified data. Outputs use it in place of the encoder.
     """
 
     counts: Any = None
@@ -43,6 +46,7 @@ class Cells(NamedTuple):
     label: Any = None
     measured: Any = None
     extra: Any = None
+    posterior: Any = None
 
     @property
     def n_cells(self) -> int:

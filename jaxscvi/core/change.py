@@ -91,7 +91,7 @@ def _fit_prior_weights(marginals: Array, seen: Array) -> Array:
 
 
 @Program
-def fold_changes(evidence: Evidence, delta: float = 0.25) -> FoldChanges:
+def fold_changes(evidence: Evidence, delta: float = 0.25, either_way: bool = False) -> FoldChanges:
     """Shrink every gene's log2 fold change under a prior that is fitted to all of them.
 
     The integrals are sums over a grid, so there is no Monte-Carlo error.
@@ -102,6 +102,8 @@ def fold_changes(evidence: Evidence, delta: float = 0.25) -> FoldChanges:
         Arrays of shape (genes,).
     delta
         The smallest log2 fold change that counts as a change.
+    either_way
+        Whether `proba_de` is the sum of the chances of a rise and of a fall, and not the larger.
 
     Returns
     -------
@@ -118,9 +120,10 @@ def fold_changes(evidence: Evidence, delta: float = 0.25) -> FoldChanges:
         up, down, neither, mean = (sums / total).T
     variance = (mass * (_GRID - mean[:, None]) ** 2).sum(axis=1) / total[:, 0]
     steps = jax.vmap(jnp.searchsorted)(mass.cumsum(axis=1), total * jnp.array(_QUANTILES))
+    lesser = jnp.minimum(up, down)
     return FoldChanges(
-        jnp.where(seen, jnp.maximum(up, down), 0),
-        jnp.where(seen, jnp.minimum(neither + jnp.minimum(up, down), 1), 1),
+        jnp.where(seen, jnp.maximum(up, down) + jnp.where(either_way, lesser, 0), 0),
+        jnp.where(seen, jnp.minimum(neither + jnp.where(either_way, 0, lesser), 1), 1),
         jnp.where(seen, mean, 0),
         jnp.sqrt(variance),
         *((steps.T - len(_GRID) // 2) * _STEP),

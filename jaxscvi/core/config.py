@@ -1,13 +1,24 @@
 """The model's sizes and options."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from jaxscvi.core.parts.libraries import LIBRARIES
 from jaxscvi.core.parts.likelihoods import LIKELIHOODS
 from jaxscvi.support.messages import require_between, require_choice, require_whole
 
 NORM_PLACES = ("encoder", "decoder", "both", "none")
+CLASSIFIER_OPTIONS = ("n_hidden", "n_layers", "dropout_rate")
+# What a query can unfreeze, with a pattern for the paths of those weights.
+UNFROZEN_PATHS = {
+    "all": r"(?!query_)",
+    "expression": r"encoder/.*dense_0/",
+    "decoder_first_layer": r"decoder/.*dense_0/",
+    "batchnorm_encoder": r"encoder/.*batch_norm_",
+    "batchnorm_decoder": r"decoder/.*batch_norm_",
+    "classifier": r"labels/classifier_",
+}
 
 
 @dataclass(frozen=True)
@@ -31,9 +42,14 @@ class Config:
     decoder_dropout_rate
         The share of the decoder's hidden units dropped in training.
     gene_likelihood
-        "zinb", "nb" or "poisson".
+        "zinb", "nb" or "poisson"; or "normal", for logged values, with `theta` as its scale.
     dispersion
-        "gene", or "gene-batch" for one inverse dispersion per gene and batch.
+        What has an inverse dispersion of its own: each "gene"; each gene in each batch, label or
+        cell, as "gene-batch", "gene-label" or "gene-cell".
+    n_dispersion_labels
+        The labels of "gene-label", whose codes are `Cells.label`.
+    latent_distribution
+        "normal"; or "ln", the logistic normal, whose decoder sees the softmax of `z`.
     library
         What scales a cell's expression: "latent" (the paper), "observed" (its total count),
         "size_factor" (`Cells.size_factor`) or "none" (the paper's ablation).
@@ -41,6 +57,10 @@ class Config:
         Where to normalise hidden layers: "encoder", "decoder", "both" or "none".
     encode_covariates
         Whether the encoder sees the batch and the covariates too.
+    deeply_inject_covariates
+        Whether every hidden layer sees them, and not only the first.
+    batch_embedding_dim
+        If given, the hidden layers see each batch as this many learned numbers, and not one-hot.
     n_components
         If not 0, the prior on `z` is a learned mixture of this many normals.
     contrast_weight
@@ -56,11 +76,21 @@ class Config:
         thousands of batches stay cheap.
     n_labels, linear_classifier
         With labels the model is scANVI, whose classifier may go without hidden layers.
+    classifier_options
+        Pairs such as ``("n_layers", 2)``, for options in which its classifier differs.
     earlier_levels
         For a model with mapped queries, its `levels` before each one. Only the last query trains.
-    scvi_tools_encoder, log_variational
-        Use the encoder of scvi-tools' saved models. Its input is not scaled for depth, and is
-        logged only if `log_variational`; its latent library has a network of its own.
+    unfrozen
+        What of the reference trains with that query: "all", or any of "expression",
+        "decoder_first_layer", "batchnorm_encoder", "batchnorm_decoder" and "classifier". With
+        "dropout" its networks drop units, as they did in their own training.
+    uses_query_labels
+        Whether that query trains on its own labels.
+    scvi_tools_encoder
+        Use the encoder of scvi-tools' saved models. Its input is not scaled for depth, its latent
+        library has a network of its own, and size factors go with a softplus.
+    log_variational
+        False gives the encoder the counts as they are.
     """
 
     n_genes: int
@@ -90,24 +120,48 @@ class Config:
     decoder_dropout_rate: float = 0.0
     gate_units: int | None = None
     bfloat16_training: bool = False
+    n_dispersion_labels: int = 0
+    latent_distribution: str = "normal"
+    deeply_inject_covariates: bool = True
+    batch_embedding_dim: int | None = None
+    classifier_options: tuple[tuple[str, Any], ...] = ()
+    unfrozen: tuple[str, ...] = ()
+    uses_query_labels: bool = False
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "n_categories", tuple(self.n_categories))
-        object.__setattr__(self, "earlier_levels", tuple(map(tuple, self.earlier_levels)))
+        for name in ("n_categories", "unfrozen"):  # `jit` needs to hash them.
+            object.__setattr__(self, name, tuple(getattr(self, name)))
+        for name in ("earlier_levels", "classifier_options"):
+            object.__setattr__(self, name, tuple(map(tuple, getattr(self, name))))
         for name in ("n_genes", "n_batches", "n_hidden", "n_latent", "n_layers"):
             require_whole(name, getattr(self, name))
         require_whole("n_components", self.n_components, 0)
-        if self.gate_units is not None:
-            require_whole("gate_units", self.gate_units)
+        for name in ("gate_units", "batch_embedding_dim"):
+            if getattr(self, name) is not None:
+                require_whole(name, getattr(self, name))
         require_between("contrast_weight", self.contrast_weight, 0, math.inf, "[)")
         for name in ("dropout_rate", "input_dropout_rate", "decoder_dropout_rate"):
             require_between(name, getattr(self, name), 0, 1, "[)")
         require_choice("gene_likelihood", self.gene_likelihood, LIKELIHOODS)
-        require_choice("dispersion", self.dispersion, ("gene", "gene-batch"))
+        dispersions = ("gene", "gene-batch", "gene-label", "gene-cell")
+        require_choice("dispersion", self.dispersion, dispersions)
+        if self.dispersion == "gene-label" and (self.n_labels or not self.n_dispersion_labels):
+            raise ValueError('dispersion="gene-label" needs an SCVI with a labels_key.')
+        require_choice("latent_distribution", self.latent_distribution, ("normal", "ln"))
+        for part in self.unfrozen:
+            require_choice("part to unfreeze", part, [*UNFROZEN_PATHS, "dropout"])
+        for name, _ in self.classifier_options:
+            require_choice("option of the classifier", name, CLASSIFIER_OPTIONS)
+        if self.classifier_options:
+            self.for_classifier()  # It checks the values.
         require_choice("library", self.library, LIBRARIES)
         require_choice("use_batch_norm", self.use_batch_norm, NORM_PLACES)
         require_choice("use_layer_norm", self.use_layer_norm, NORM_PLACES)
         require_choice("encode_covariates", self.encode_covariates, (False, True))
+
+    def for_classifier(self) -> "Config":
+        """The options of the hidden layers of scANVI's classifier."""
+        return replace(self, classifier_options=(), **dict(self.classifier_options))
 
     @property
     def levels(self) -> tuple[int, ...]:
@@ -125,6 +179,11 @@ class Config:
         return bool(self.earlier_levels) and self.levels != self.earlier_levels[-1]
 
     @property
+    def reference_is_frozen(self) -> bool:
+        """Whether the model has a query, and no weights but that query's train."""
+        return bool(self.earlier_levels) and {*self.unfrozen} <= {"dropout"}
+
+    @property
     def n_covariates(self) -> int:
         """The width of the covariate matrix: one-hot batches and categories, then the numbers."""
         return sum(self.reference_levels) + self.n_continuous
@@ -133,3 +192,11 @@ class Config:
     def library_from_counts(self) -> bool:
         """Whether `rho` sums to 1, so that the library is the cell's total."""
         return self.library in ("latent", "observed")
+
+
+def classifier_of(linear_classifier: bool, parameters: dict[str, Any]) -> dict[str, Any]:
+    """The options of `Config` for scvi-tools' `classifier_parameters`. No layers means linear."""
+    sizes = {"n_layers": 0, "n_hidden": 0} if linear_classifier else {}
+    if 0 in map((sizes | parameters).get, ("n_layers", "n_hidden")):
+        return {"linear_classifier": True}
+    return {"linear_classifier": False, "classifier_options": tuple(sorted(parameters.items()))}

@@ -24,11 +24,12 @@ def label_probabilities(vae: VAE, variables: Variables, cells: Cells) -> Array:
 
     It is a mean of scANVI's `q(y | z)`, which sees past batch effects, and of naive Bayes, which
     knows rare types from a few cells. The first loses its say in cells far shallower than those
-    that it learned from. A model that has no gene profiles of its labels uses the first alone.
+    that it learned from. A model that has no gene profiles of its labels uses the first alone,
+    as do cells that come with a stored posterior.
     """
     by_z = jnp.exp(vae.apply(variables, encode(vae, variables, cells).z_loc, method="classify"))
     statistics = variables["statistics"]
-    if "profiles" not in statistics["labels"]:
+    if "profiles" not in statistics["labels"] or cells.posterior is not None:
         return by_z
     depth = measured_counts(cells).sum(axis=1, keepdims=True) / least_depth(vae.config, statistics)
     weight = _CLASSIFIER_SHARE * depth**2 / (depth**2 + _SHALLOW**2)

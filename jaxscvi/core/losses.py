@@ -38,6 +38,18 @@ def negative_elbo(params: Any, terms: ElboTerms, cells: Cells, kl_weight: Array)
 
 
 @dataclass(frozen=True)
+class WeightedElbo:
+    """`negative_elbo`, with a KL weight that rises from `first` to `last` during the warm-up."""
+
+    first: float
+    last: float
+
+    def __call__(self, params: Any, terms: ElboTerms, cells: Cells, kl_weight: Array) -> Array:
+        weight = self.first + (self.last - self.first) * kl_weight
+        return negative_elbo(params, terms, cells, weight)
+
+
+@dataclass(frozen=True)
 class Contrast:
     """InfoNCE (van den Oord et al. 2018), mainly among cells of the same batch and categories.
 
@@ -87,9 +99,9 @@ def _lengths(z: Array) -> Array:
 
 
 def penalties_of(config: Config) -> tuple[Penalty, ...]:
-    """Those that `config` asks for. A query gets none: it must fit into its reference's space."""
-    is_wanted = config.contrast_weight and not config.earlier_levels
-    return (Contrast(config.contrast_weight),) if is_wanted else ()
+    """Those that `config` asks for. A query gets none if it must fit its reference's space."""
+    shapes_space = not config.earlier_levels or "all" in config.unfrozen
+    return (Contrast(config.contrast_weight),) if config.contrast_weight and shapes_space else ()
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,42 @@ def sample_posterior(
     return encode(vae, variables, cells).sample(key)
 
 
+def posterior_draws(
+    vae: VAE, variables: Variables, key: Array, cells: Cells, n_samples: int, n_candidates: int = 0
+) -> tuple[Array, Array]:
+    """Draws of `z`, of shape (cells, n_samples, n_latent), and of `l`, of shape (cells, n_samples).
+
+    With `n_candidates`, they are resampled from that many of the encoder's by their importance
+    weights, which brings them nearer to the true posterior.
+    """
+    posterior, (key, choice_key) = encode(vae, variables, cells), jax.random.split(key)
+    keys = jax.random.split(key, n_candidates or n_samples)
+    z, library = jax.vmap(posterior.sample, out_axes=1)(keys)
+    if not n_candidates:
+        return z, library
+    weights = _log_weights(vae, variables, keys, posterior, cells)
+    chosen = jax.random.categorical(choice_key, weights.T, shape=(n_samples, len(z))).T
+    rows = jnp.arange(len(z))[:, None]
+    return z[rows, chosen], library[rows, chosen]
+
+
+def mean_proportions(vae: VAE, variables: Variables, cells: Cells, n_draws: int) -> Array:
+    """The posterior mean of the softmax of `z`, of shape (cells, n_latent).
+
+    All cells share the same draws, so that like cells get like means.
+    """
+    q = encode(vae, variables, cells)
+    noise = jax.random.normal(jax.random.key(0), (-(-n_draws // 2), vae.config.n_latent))
+    noise = jnp.vstack([noise, -noise])
+    by_cell = (q.z_loc, jnp.sqrt(q.z.variance))
+    return jax.lax.map(lambda z: jax.nn.softmax(z[0] + z[1] * noise).mean(axis=0), by_cell)
+
+
+def reconstruction(vae: VAE, variables: Variables, key: Array, cells: Cells) -> Array:
+    """Each cell's `log p(x | z, l)` at one draw from its posterior: shape (cells,)."""
+    return vae.apply(variables, key, cells).reconstruction
+
+
 def elbo(vae: VAE, variables: Variables, key: Array, cells: Cells, n_samples: int = 1) -> Array:
     """Each cell's evidence lower bound, averaged over `n_samples` draws: shape (cells,)."""
     keys = jax.random.split(key, n_samples)
@@ -64,13 +100,14 @@ def marginal_log_likelihood(
     vae: VAE, variables: Variables, key: Array, cells: Cells, n_samples: int
 ) -> Array:
     """Each cell's `log p(x)`, by importance sampling from the posterior: shape (cells,)."""
-    posterior = encode(vae, variables, cells)
-
-    def log_weight(key: Array) -> Array:
-        return vae.model_at(variables).log_weight(key, posterior, cells)
-
-    weights = jax.lax.map(log_weight, jax.random.split(key, n_samples))
+    keys, posterior = jax.random.split(key, n_samples), encode(vae, variables, cells)
+    weights = _log_weights(vae, variables, keys, posterior, cells)
     return jax.nn.logsumexp(weights, axis=0) - jnp.log(n_samples)
+
+
+def _log_weights(vae: VAE, variables: Variables, keys: Array, q: Posterior, cells: Cells) -> Array:
+    """The importance weight of the draw that each key gives: shape (keys, cells)."""
+    return jax.lax.map(lambda key: vae.model_at(variables).log_weight(key, q, cells), keys)
 
 
 def likelihood_parameters(vae: VAE, variables: Variables, cells: Cells) -> dict[str, Array]:
@@ -82,6 +119,26 @@ def likelihood_parameters(vae: VAE, variables: Variables, cells: Cells) -> dict[
     gate, _ = _gate_and_rest(vae.count_distribution(decoded, library))
     arrays = jnp.broadcast_arrays(library[:, None] * decoded.rho, decoded.theta, gate)
     return dict(zip(("mean", "dispersions", "dropout"), arrays, strict=True))
+
+
+def sampled_parameters(
+    vae: VAE,
+    variables: Variables,
+    key: Array,
+    cells: Cells,
+    n_samples: int,
+    return_mean: bool = False,
+    genes: Any = EVERY_GENE,
+) -> dict[str, Array]:
+    """`likelihood_parameters` at posterior draws: (cells, n_samples, genes), or their mean."""
+    posterior = encode(vae, variables, cells)
+
+    def at(key: Array) -> dict[str, Array]:
+        drawn = cells._replace(posterior=Posterior.at(*posterior.sample(key)))
+        return jax.tree.map(lambda x: x[:, genes], likelihood_parameters(vae, variables, drawn))
+
+    draws = jax.lax.map(at, jax.random.split(key, n_samples))
+    return {name: x.mean(axis=0) if return_mean else x.swapaxes(0, 1) for name, x in draws.items()}
 
 
 def zero_probabilities(vae: VAE, variables: Variables, cells: Cells) -> dict[str, Array]:

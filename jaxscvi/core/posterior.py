@@ -20,6 +20,11 @@ class Posterior(NamedTuple):
     library_loc: Array
     library_scale: Array
 
+    @staticmethod
+    def at(z: Array, library: Array) -> "Posterior":
+        """The posterior that is certain of this `z` and this library."""
+        return Posterior(z, 0 * z, jnp.log(library), 0 * library)
+
     @property
     def z(self) -> dist.Distribution:
         """`q(z | x)` as a distribution."""

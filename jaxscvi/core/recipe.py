@@ -16,6 +16,7 @@ ANNEALING_EPOCHS = 10  # Those that follow an early stop.
 MOST_LABEL_EPOCHS = 16  # For scANVI from a trained model. With more, it flags fewer new types.
 # Full weight decay in the decoder's heads would blur the rarer genes into one another.
 _LEAST_HEAD_SHARE = 0.25
+_REFERENCE_SPEED = 0.05  # Of a reference's weights that a query unfroze, which know much already.
 
 
 def integration_options(
@@ -64,6 +65,11 @@ def is_long_run(n_epochs: int, n_cells: int = 1, n_genes: int = 1) -> bool:
     return n_epochs >= 10 or n_epochs * n_cells >= min(200_000, _cells_to_see(n_cells, n_genes))
 
 
+def get_max_epochs_heuristic(n_obs: int, epochs_cap: int = 400, decay_at_n_obs: int = 20000) -> int:
+    """The length of scvi-tools' default run on `n_obs` cells, in epochs."""
+    return int(np.clip(round(epochs_cap * decay_at_n_obs / n_obs), 1, epochs_cap))
+
+
 def query_epochs(steps_per_epoch: int, n_batches: int) -> int:
     """A query's weights belong to its batches, so the steps follow those and not its cells."""
     return math.ceil(300 * math.sqrt(n_batches) / steps_per_epoch)
@@ -94,10 +100,17 @@ def _settings(n_steps: int, n_cells: int, n_genes: int, fresh: bool) -> dict[str
     return {name: np.float32(value) for name, value in settings.items()}
 
 
-def _adamw(n_genes: int, n_steps: Any, decay: Any, head_share: Any) -> optax.GradientTransformation:
+def _adamw(
+    n_genes: int,
+    n_steps: Any,
+    decay: Any,
+    head_share: Any,
+    peak_rate: Any = PEAK_LEARNING_RATE,
+    epsilon: Any = 1e-8,
+) -> optax.GradientTransformation:
     def rate(step: Any) -> Any:
         progress = (step + 0.5) / n_steps
-        return PEAK_LEARNING_RATE * jnp.clip(progress / 0.1, 0, 1) * jnp.clip(1 - progress, 0, 1)
+        return peak_rate * jnp.clip(progress / 0.1, 0, 1) * jnp.clip(1 - progress, 0, 1)
 
     def kernels(in_heads: bool) -> Any:
         def chosen(path: tuple[Any, ...], weights: Any) -> bool:
@@ -108,11 +121,19 @@ def _adamw(n_genes: int, n_steps: Any, decay: Any, head_share: Any) -> optax.Gra
         return partial(jax.tree.map_with_path, chosen)
 
     return optax.chain(
-        optax.scale_by_adam(b2=0.99),
+        optax.scale_by_adam(b2=0.99, eps=epsilon),
         optax.add_decayed_weights(decay, kernels(in_heads=False)),
         optax.add_decayed_weights(decay * head_share, kernels(in_heads=True)),
         optax.scale_by_learning_rate(rate),
+        optax.stateless(_slowing_the_reference),
     )
+
+
+def _slowing_the_reference(updates: Any, _: Any) -> Any:
+    if not isinstance(updates, dict) or not any(str(name).startswith("query_") for name in updates):
+        return updates
+    speeds = {name: 1 if name.startswith("query_") else _REFERENCE_SPEED for name in updates}
+    return {name: optax.tree.scale(speed, updates[name]) for name, speed in speeds.items()}
 
 
 def _is_head(names: list[str], shape: tuple[int, ...], n_genes: int) -> bool:
@@ -123,22 +144,29 @@ def _is_head(names: list[str], shape: tuple[int, ...], n_genes: int) -> bool:
 
 
 @cache
-def adjustable_optimizer(n_genes: int) -> optax.GradientTransformation:
-    """`default_optimizer` with its settings in its state, so that one program serves any run."""
-    adjustable = optax.inject_hyperparams(partial(_adamw, n_genes))
-    return adjustable(n_steps=1.0, decay=0.0, head_share=0.0)
+def adjustable_optimizer(
+    n_genes: int, largest_norm: float | None = None
+) -> optax.GradientTransformation:
+    """`default_optimizer` with its settings in its state, so that one program serves any run.
+
+    A gradient is first scaled down to `largest_norm`, if there is one.
+    """
+
+    def made(
+        n_steps: Any, decay: Any, head_share: Any, peak_rate: Any, epsilon: Any
+    ) -> optax.GradientTransformation:
+        clip = optax.clip_by_global_norm(largest_norm) if largest_norm else optax.identity()
+        return optax.chain(clip, _adamw(n_genes, n_steps, decay, head_share, peak_rate, epsilon))
+
+    return optax.inject_hyperparams(made)(1.0, 0.0, 0.0, PEAK_LEARNING_RATE, 1e-8)
 
 
 def with_settings(state: Any, n_steps: int, n_cells: int, n_genes: int, fresh: bool) -> Any:
     """A state of `adjustable_optimizer`, set to act as `default_optimizer` with these arguments."""
-    return _replacing(state, _settings(n_steps, n_cells, n_genes, fresh))
+    return adjusted(state, **_settings(n_steps, n_cells, n_genes, fresh))
 
 
-def ending_at(state: Any, n_steps: int) -> Any:
-    """A state of `adjustable_optimizer`, with the rate of a run that is only `n_steps` long."""
-    return _replacing(state, {"n_steps": np.float32(n_steps)})
-
-
-def _replacing(state: Any, settings: dict[str, Any]) -> Any:
-    settings = {name: x.astype(state.hyperparams[name].dtype) for name, x in settings.items()}
+def adjusted(state: Any, **settings: Any) -> Any:
+    """A state of `adjustable_optimizer`, with some of its settings replaced."""
+    settings = {name: np.array(x, state.hyperparams[name].dtype) for name, x in settings.items()}
     return state._replace(hyperparams=state.hyperparams | jax.device_put(settings))

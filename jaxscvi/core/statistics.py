@@ -131,6 +131,8 @@ def summarise_blocks(
         "log_shares": np.log(weight * shares + (1 - weight) * overall),
         "covariate_gains": np.concatenate([speeds, np.ones(config.n_continuous)]),
     }
+    if config.batch_embedding_dim:
+        arrays["batch_patterns"] = _coordinates(arrays["log_shares"], config.batch_embedding_dim)
     statistics: dict[str, Any] = {k: np.asarray(v, np.float32) for k, v in arrays.items()}
     for name, values in (cells.extra or {}).items():
         if "/" in name:  # It divides the paths of a saved model's arrays.
@@ -169,12 +171,26 @@ def _towards_patterns(
     With a `covariate_rank`, training cannot take the noise of a batch's own shares out again.
     """
     roots = np.sqrt(shares) - np.sqrt(overall)  # Square roots have equal noise in every gene.
-    weighted = roots * np.sqrt(depth)
-    patterns = np.random.default_rng(0).normal(size=(len(overall), rank))
-    for _ in range(4):  # Subspace iteration.
-        patterns = np.linalg.qr(weighted.T @ (weighted @ patterns))[0]
+    patterns = _main_patterns(roots * np.sqrt(depth), rank)
     common = np.maximum((np.sqrt(overall) + roots @ patterns @ patterns.T) ** 2, overall / 100)
     return common * (shares * depth + _PATTERN_COUNTS) / (common * depth + _PATTERN_COUNTS)
+
+
+def _coordinates(log_shares: np.ndarray, rank: int) -> np.ndarray:
+    """Each batch along the main axes in which batches differ, at a typical distance of 1."""
+    roots = np.exp(log_shares / 2)
+    roots -= roots.mean(axis=0)
+    found = roots @ _main_patterns(roots, rank)
+    found /= np.sqrt((found**2).sum(axis=1).mean()) + 1e-9
+    return np.pad(found, ((0, 0), (0, rank - found.shape[1])))  # There may be fewer genes.
+
+
+def _main_patterns(rows: np.ndarray, rank: int) -> np.ndarray:
+    """A basis of the main directions of `rows`, by subspace iteration: shape (genes, rank)."""
+    patterns = np.random.default_rng(0).normal(size=(rows.shape[1], rank))
+    for _ in range(4):
+        patterns = np.linalg.qr(rows.T @ (rows @ patterns))[0]
+    return patterns
 
 
 def _codes(config: Config, cells: Cells, n_cells: int) -> list[np.ndarray]:

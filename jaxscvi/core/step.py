@@ -142,7 +142,7 @@ def _step(state: TrainState, cells: Cells, is_valid: Any = True) -> tuple[TrainS
     kl_weight = jnp.minimum((state.step + 1) / jnp.maximum(state.kl_warmup_steps, 1), 1)
 
     def loss(trainable: Any) -> tuple[Array, tuple[StepInfo, Variables]]:
-        variables = {**state.variables, "params": {**state.variables["params"], **trainable}}
+        variables = {**state.variables, "params": _updated(state.variables["params"], trainable)}
         terms, batch_stats = vae.apply(variables, sample_key, cells, True, **_training(dropout_key))
         total = jnp.mean(terms.classification)
         for term, key in zip(losses, loss_keys, strict=True):
@@ -160,10 +160,17 @@ def _step(state: TrainState, cells: Cells, is_valid: Any = True) -> tuple[TrainS
     for_line_search = {"value": info.loss, "grad": grads, "value_fn": lambda p: loss(p)[0]}
     optimizer = optax.with_extra_args_support(state.optimizer)
     updates, updated = optimizer.update(grads, state.optimizer_state, params, **for_line_search)
-    params = {**state.variables["params"], **optax.apply_updates(params, updates)}
+    params = _updated(state.variables["params"], optax.apply_updates(params, updates))
     variables = {**state.variables, **batch_stats, "params": params}
     state = state.replace(variables=variables, optimizer_state=updated)
     return state.replace(key=next_key, step=state.step + 1), info
+
+
+def _updated(params: Any, trained: Any) -> Any:
+    """`params`, with the part of them that `VAE.trainable` picked replaced."""
+    if not isinstance(trained, dict):
+        return trained
+    return {**params, **{name: _updated(params[name], part) for name, part in trained.items()}}
 
 
 @partial(Program, prepare=_checked_order)

@@ -1,5 +1,6 @@
 """`VAE`: the Flax module that picks the parts of a `Model` for a `Config`."""
 
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -8,16 +9,18 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
+from flax.traverse_util import flatten_dict, unflatten_dict
 from jax import Array
 
 from jaxscvi.core.cells import Cells
-from jaxscvi.core.config import Config
+from jaxscvi.core.config import UNFROZEN_PATHS, Config
 from jaxscvi.core.parts import rna
-from jaxscvi.core.parts.context import Covariates
+from jaxscvi.core.parts.context import BatchEmbedding, Covariates
 from jaxscvi.core.parts.decoder import Decoder, GeneOffsets
+from jaxscvi.core.parts.dispersions import DISPERSIONS
 from jaxscvi.core.parts.encoder import Encoder, Inference, ScviToolsEncoder
 from jaxscvi.core.parts.label_prior import LabelPrior
-from jaxscvi.core.parts.libraries import LIBRARIES, Library, ScviToolsLibrary, library_prior
+from jaxscvi.core.parts.libraries import LIBRARIES, SCVI_TOOLS_LIBRARIES, Library, library_prior
 from jaxscvi.core.parts.likelihoods import LIKELIHOODS
 from jaxscvi.core.parts.modality import Modality, assays_of
 from jaxscvi.core.parts.priors import DistributionPrior, NormalMixture, Prior, StandardNormal
@@ -83,13 +86,18 @@ class VAE(nn.Module):
         encoder, scaling = Encoder, rna.standardised_logs
         if config.scvi_tools_encoder:
             encoder = ScviToolsEncoder  # type: ignore[assignment]
-            scaling = partial(rna.unscaled, jnp.log1p if config.log_variational else jnp.asarray)
-            library = ScviToolsLibrary() if library.is_latent else library
+            scaling = partial(rna.unscaled, jnp.log1p)
+            library = SCVI_TOOLS_LIBRARIES[config.library]
+        if not config.log_variational:
+            scaling = partial(rna.unscaled, jnp.asarray)
         network = self.encoder or encoder(config, name="encoder")
         inference = Inference(network, library, self.posterior or Posterior, config.n_latent)
 
         self.statistics = jax.tree.map(jnp.asarray, self.variables["statistics"])
-        covariates = Covariates(config, self.statistics)
+        embed: Callable[[Array], Array] = jnp.asarray
+        if config.batch_embedding_dim:
+            embed = BatchEmbedding(self.statistics["batch_patterns"], name="batch_embedding")
+        covariates = Covariates(config, self.statistics, embed)
         numbers = range(len(config.earlier_levels))
         queries = [QueryWeights(config, i, name=f"query_{i}") for i in numbers]
         context = Queries(covariates, queries) if queries else covariates
@@ -118,12 +126,13 @@ class VAE(nn.Module):
     def _rna(self, scaling: Callable[..., Array], library: Library) -> RNA:
         config, likelihood = self.config, LIKELIHOODS[self.config.gene_likelihood]
         gate = partial(rna.gate, GeneOffsets(config, name="gate_offsets"))
-        theta = partial(rna.DISPERSIONS[config.dispersion], GeneOffsets(config, name="log_theta"))
+        theta = DISPERSIONS[config.dispersion](config, name="log_theta")
         return RNA(
             "x",
             scaling,
             config.input_dropout_rate,
             library,
+            rna.LATENT_SPACES[config.latent_distribution],
             self.decoder or Decoder(config, name="decoder"),
             GeneOffsets(config, name="rho_offsets"),
             gate if likelihood.has_gate else lambda *_: jnp.array(-jnp.inf),
@@ -138,9 +147,14 @@ class VAE(nn.Module):
 
     @nn.nowrap
     def trainable(self, params: dict[str, Any]) -> dict[str, Any]:
-        """The part of `params` that training may change: all, or the last query's weights."""
-        name = f"query_{len(self.config.earlier_levels) - 1}"
-        return {name: params[name]} if self.config.earlier_levels else params
+        """The part of `params` that trains: all; or the last query's, and any `unfrozen`."""
+        config = self.config
+        if not config.earlier_levels:
+            return params
+        unfrozen = [path for part, path in UNFROZEN_PATHS.items() if part in config.unfrozen]
+        pattern = "|".join([f"query_{len(config.earlier_levels) - 1}/", *unfrozen])
+        weights = flatten_dict(params).items()
+        return unflatten_dict({k: x for k, x in weights if re.match(pattern, "/".join(k))})
 
     @nn.nowrap
     def count_distribution(self, decoded: Decoded, library: Array) -> dist.Distribution:
@@ -174,6 +188,11 @@ class VAE(nn.Module):
     def sample_prior(self, key: Array, n_cells: int, cells: Cells = NO_CELLS) -> Array:
         """Draw `z`, of shape (cells, n_latent)."""
         return self.model.prior.sample(key, n_cells, cells)
+
+    def embed_batch(self, cells: Cells) -> Array:
+        """What the hidden layers see of each cell's batch: shape (cells, batch_embedding_dim)."""
+        context = self.model.context(cells, cells.n_cells, False)
+        return context.embed(context.covariates)[:, : self.config.batch_embedding_dim]
 
     def classify(self, z: Array) -> Array:
         """`log q(y | z)` of scANVI, of shape (cells, labels)."""

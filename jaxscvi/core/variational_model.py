@@ -49,7 +49,9 @@ class Model:
     modalities: Sequence[Modality]
 
     def encode(self, cells: Cells, train: bool = False) -> Posterior:
-        """`q(z, l | x, s)`, from the features of all the modalities."""
+        """`q(z, l | x, s)`, from the features of all the modalities, unless it was stored."""
+        if cells.posterior is not None:
+            return cells.posterior
         context = self.context(cells, cells.n_cells, train)
         if lacking := [part.assay for part in self.modalities if part.observed(cells) is None]:
             raise ValueError(f"Cells lack {lacking}: 'x' is Cells.counts, and others Cells.extra.")

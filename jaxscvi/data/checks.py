@@ -40,8 +40,8 @@ def require_counts(data: Dataset, obs: pd.DataFrame, batch_names: list[str]) -> 
         if (gone := empty & (pd.to_numeric(obs[key], errors="coerce") > 0).to_numpy()).any():
             raise ValueError(
                 f"The counts of {gone.sum():,} cell(s) are gone, though {slot('obs', key)} shows "
-                "that they had some, as in scvi-tools' minified data. Use the embedding in its "
-                "obsm, or get the file with the counts."
+                "that they had some. Minified data work only on their own, as an AnnData with its "
+                "uns, and with the model that made them. Otherwise get the file with the counts."
             )
     sizes = np.bincount(batch)
     blank = (sizes >= _LEAST_EMPTY_BATCH) & (np.bincount(batch, empty) == sizes)

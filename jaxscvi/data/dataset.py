@@ -1,7 +1,7 @@
 """Encoded cells on the host or on disk, made dense a few rows at a time."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Self
@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from scipy.sparse import csr_array
 
-from jaxscvi.core import Cells
+from jaxscvi.core import Cells, Posterior
 from jaxscvi.data.counts import BLOCK_ENTRIES, CellFacts
 from jaxscvi.data.panels import Panels
 from jaxscvi.data.stream import StreamedCounts
@@ -48,6 +48,37 @@ class Dataset:
         return isinstance(self.counts, StreamedCounts)
 
     @property
+    def is_minified(self) -> bool:
+        """Whether a stored posterior stands in for the counts, which are then all zeros."""
+        return self.covariates.posterior is not None
+
+    def require_counts(self, purpose: str) -> None:
+        """Raise `ValueError` if the data are minified."""
+        if self.is_minified:
+            raise ValueError(
+                f"{purpose} needs counts, and minified data have none. Pass data with counts."
+            )
+
+    def minified(self, rows: np.ndarray, posterior: Posterior) -> "Dataset":
+        """The cells at `rows`, which may repeat, with this `posterior` in place of their counts."""
+        counts = csr_array((len(rows), self.counts.shape[1]), dtype=np.float32)
+        facts = CellFacts.of(counts)._replace(total=self.totals[rows])
+        covariates = self.covariates.take(rows)._replace(posterior=posterior)
+        panels = self.panels._replace(codes=self.panels.codes[rows])
+        padded = None if self.padded is None else self.padded[rows]
+        names, picked = self.names[rows], self.positions(rows)
+        return Dataset(counts, covariates, names, facts, panels, padded, picked)
+
+    def without_padding(self, padding: np.ndarray) -> "Dataset":
+        """These cells, with those genes of the mask `padding` that have no counts unmeasured."""
+        padding = padding.copy()
+        for _, counts in self.blocks(np.arange(len(self))) if padding.any() else ():
+            padding[counts.indices] = False
+        if not padding.any():
+            return self
+        return replace(self, panels=self.panels & Panels(np.zeros(len(self), int), ~padding[None]))
+
+    @property
     def totals(self) -> np.ndarray:
         """Each cell's total count, of shape (cells,)."""
         return self.facts.total
@@ -55,7 +86,7 @@ class Dataset:
     @cached_property
     def shared_totals(self) -> np.ndarray:
         """Each cell's total in the genes that all the cells measured, of shape (cells,)."""
-        if self.panels.measured.all():
+        if self.panels.measured.all() or self.is_minified:
             return self.totals
         shared, everyone = self.panels.shared.astype(float), np.arange(len(self))
         return np.concatenate([counts @ shared for _, counts in self.blocks(everyone)])

@@ -10,12 +10,13 @@ import pandas as pd
 from anndata import AnnData
 
 from jaxscvi.core import Cells
-from jaxscvi.data import checks, extras
+from jaxscvi.data import checks, extras, minified
 from jaxscvi.data.columns import column, labels_of, read_labels, read_numbers, refuse_cells
 from jaxscvi.data.counts import pick_columns, read_counts
 from jaxscvi.data.dataset import Dataset
 from jaxscvi.data.fields import Fields, as_list
 from jaxscvi.data.files import Files, Source
+from jaxscvi.data.padding import padded_genes
 from jaxscvi.data.panels import Panels
 from jaxscvi.data.select import match_genes
 from jaxscvi.data.stream import StreamedCounts
@@ -46,6 +47,7 @@ class Schema:
     long_trained: bool = False  # If so, cells that fit poorly are unlike the training cells.
     novelty_limit: float | None = None  # What few of a labelled reference's own cells exceed.
     extra: dict[str, list[str]] = field(default_factory=dict)  # Labels or columns of `Cells.extra`.
+    dispersion_labels: list[str] = field(default_factory=list)  # Those with their own dispersion.
 
     @classmethod
     def learn(cls, adata: Source, fields: Fields, genes: np.ndarray | None = None) -> Self:
@@ -108,6 +110,7 @@ class Schema:
             "n_batches": len(self.batches),
             "n_categories": tuple(map(len, self.categories)),
             "n_continuous": len(self.fields.continuous_covariate_keys),
+            "n_dispersion_labels": len(self.dispersion_labels),
         }
 
     def batch_codes(self, batches: Any) -> tuple[int, ...]:
@@ -140,19 +143,25 @@ class Schema:
             categorical=np.stack(categorical, 1) if categorical else None,
             continuous=np.stack(continuous, 1).astype(np.float32) if continuous else None,
             size_factor=size_factor,
+            label=self._dispersion_codes(obs),
             extra=extras.encode(adata, fields, self.extra) or None,
         )
-        optional = self.genes if may_lack else [*set.intersection(*map(self._optional, candidates))]
-        columns = match_genes(pd.Index(self.genes), adata.var_names, optional)
+        genes, optional = (
+            pd.Index(self.genes),
+            [*set.intersection(*map(self._optional, candidates))],
+        )
+        columns = match_genes(genes, adata.var_names, self.genes if may_lack else optional)
         panels = Panels.recorded_in(obs, adata.var).on_genes(columns)
-        checks.require_most_genes(panels, pd.Index(self.genes), adata.var_names)
+        checks.require_most_genes(panels, genes, adata.var_names)
         counts = self._counts(adata, columns, shared)
         data = Dataset.of(counts, covariates, adata.obs_names.copy(), panels)
+        if minified.type_of(adata) and not data.totals.any():
+            data = minified.with_stored_posterior(data, adata, "SCANVI" if self.labels else "SCVI")
         checks.require_counts(data, obs, self.batches)
         if fields.size_factor_key is not None and size_factor is not None:
             bad = (size_factor < 0) | ((size_factor == 0) & (data.totals > 0))
             refuse_cells(obs, fields.size_factor_key, bad, "not positive")
-        return data
+        return data.without_padding(genes.isin(padded_genes(adata.var).intersection(optional)))
 
     def candidates(self, obs: pd.DataFrame) -> tuple[np.ndarray, list[list[int]]]:
         """A code for each cell's batch label, and for each code the batches that it could mean.
@@ -204,6 +213,13 @@ class Schema:
         labels = read_labels(obs, key)
         self._require_known(labels.categories.difference(self.levels[key]), key)
         return labels.set_categories(self.levels[key]).codes.astype(np.int32)
+
+    def _dispersion_codes(self, obs: pd.DataFrame) -> np.ndarray | None:
+        """-1 for a cell with no label that the model knows, which gets the average dispersion."""
+        if not self.dispersion_labels or self.fields.labels_key not in obs:
+            return None
+        labels = read_labels(obs, str(self.fields.labels_key), allow_missing=True)
+        return labels.set_categories(self.dispersion_labels).codes.astype(np.int32)
 
     def _require_known(self, unknown: pd.Index, key: str) -> None:
         if len(unknown):

@@ -43,6 +43,16 @@ def write(path: Path, annotations: anndata.AnnData, blocks: Iterable[Any]) -> No
         (_write_zarr if path.suffix.lower() == ".zarr" else _write_h5ad)(path, annotations, blocks)
 
 
+def write_whole(path: Path, adata: anndata.AnnData, **compression: Any) -> None:
+    """Write `adata` as an h5ad file, and leave it as it is."""
+    slots = ("X", "uns", "obsm", "varm", "obsp", "varp", "raw")
+    layers = {name: adata.layers[name] for name in filter(None, adata.layers)}
+    tables = {"obs": writable(adata.obs), "var": writable(adata.var), "layers": layers}
+    stored = anndata.AnnData(**{name: getattr(adata, name) for name in slots}, **tables)
+    with anndata.settings.override(allow_write_nullable_strings=True):
+        _write_h5ad(path, stored, (), **compression)
+
+
 def _write_zarr(path: Path, annotations: anndata.AnnData, blocks: Iterable[Any]) -> None:
     annotations.write_zarr(path)
     root = zarr.open_group(path, mode="r+", use_consolidated=False)
@@ -52,12 +62,14 @@ def _write_zarr(path: Path, annotations: anndata.AnnData, blocks: Iterable[Any])
         zarr.consolidate_metadata(str(path))
 
 
-def _write_h5ad(path: Path, annotations: anndata.AnnData, blocks: Iterable[Any]) -> None:
+def _write_h5ad(
+    path: Path, annotations: anndata.AnnData, blocks: Iterable[Any], **compression: Any
+) -> None:
     annotations.strings_to_categoricals()
     with _DeferredErrors(path) as file:
         try:
             with h5py.File(file, "w") as root:
-                anndata.io.write_elem(root, "/", annotations)
+                anndata.io.write_elem(root, "/", annotations, dataset_kwargs=compression)
                 for name in ("X", "raw"):
                     if getattr(annotations, name) is None:
                         root.pop(name, None)

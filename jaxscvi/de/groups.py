@@ -1,5 +1,6 @@
 """Which cells are compared with which."""
 
+import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,7 +32,12 @@ Grouping = tuple[np.ndarray, list[Comparison]]
 
 
 def resolve(
-    obs: pd.DataFrame, has_counts: np.ndarray, groupby: str | None, groups: tuple, indices: tuple
+    obs: pd.DataFrame,
+    has_counts: np.ndarray,
+    groupby: str | None,
+    groups: tuple,
+    indices: tuple,
+    may_overlap: bool = False,
 ) -> Grouping:
     """From the user's two `groups` of the column `groupby`, or else from the two `indices`."""
     (group1, group2), (idx1, idx2) = groups, indices
@@ -48,8 +54,23 @@ def resolve(
     used = [group for one in comparisons for group in one.groups1 + one.groups2]
     codes = np.where(has_counts & np.isin(codes, used), codes, -1)
     for comparison in comparisons:
-        _require_two_groups(*comparison.sides(codes), f"The groups of {comparison}")
+        subject = f"The groups of {comparison}" if by_label else "The groups idx1 and idx2"
+        _require_two_groups(*comparison.sides(codes), subject, may_overlap)
     return codes, comparisons
+
+
+def without_outliers(grouping: Grouping, z: np.ndarray) -> Grouping:
+    """Drop the tenth of each group that lies farthest from its robust centre in the embedding."""
+    from sklearn.covariance import EllipticEnvelope  # It takes a second to import.
+
+    codes, rng = grouping[0].copy(), np.random.default_rng(0)
+    for code, rows in pd.Series(codes).groupby(codes).indices.items():
+        if code >= 0 and len(rows) > 2 * z.shape[1]:  # Fewer cells do not show a group's shape.
+            with warnings.catch_warnings(action="ignore"):  # Unused dimensions are not a fault.
+                envelope = EllipticEnvelope(random_state=0).fit(z[rng.permutation(rows)[:500]])
+            distance = envelope.mahalanobis(z[rows])
+            codes[rows[distance > np.quantile(distance, 0.9)]] = -1
+    return codes, grouping[1]
 
 
 def _by_label(
@@ -85,15 +106,16 @@ def _by_label(
 
 
 def _by_index(obs: pd.DataFrame, idx1: Any, idx2: Any) -> Grouping:
-    first = _mask(obs, idx1, "idx1")
-    second = ~first if idx2 is None else _mask(obs, idx2, "idx2")
-    _require_two_groups(first, second, "The groups idx1 and idx2")
+    first = mask_of(obs, idx1, "idx1")
+    second = ~first if idx2 is None else mask_of(obs, idx2, "idx2")
     name1 = idx1 if isinstance(idx1, str) else "idx1"
     name2 = idx2 if isinstance(idx2, str) else "Rest" if idx2 is None else "idx2"
-    return np.select([first, second], [0, 1], -1), [Comparison(name1, name2, [0], [1])]
+    codes = np.select([first & second, first, second], [2, 0, 1], -1)
+    return codes, [Comparison(name1, name2, [0, 2], [1, 2])]
 
 
-def _mask(obs: pd.DataFrame, selection: Any, argument: str) -> np.ndarray:
+def mask_of(obs: pd.DataFrame, selection: Any, argument: str) -> np.ndarray:
+    """The cells that a mask, positions, names or a query string pick: shape (cells,)."""
     if isinstance(selection, str):
         query = selection
         try:
@@ -111,9 +133,11 @@ def _mask(obs: pd.DataFrame, selection: Any, argument: str) -> np.ndarray:
     return np.bincount(positions, minlength=len(obs)) > 0
 
 
-def _require_two_groups(first: np.ndarray, second: np.ndarray, subject: str) -> None:
+def _require_two_groups(
+    first: np.ndarray, second: np.ndarray, subject: str, may_overlap: bool
+) -> None:
     sizes = f"they have {first.sum():,} and {second.sum():,} cells"
     if not (first.any() and second.any()):
         raise ValueError(f"{subject} must not be empty, but {sizes} with counts.")
-    if (first & second).any():
+    if (first & second).any() and not may_overlap:
         raise ValueError(f"{subject} overlap: {sizes}, and {(first & second).sum():,} are in both.")

@@ -1,6 +1,6 @@
 """One pass over the cells, which leaves all that any comparison of their groups needs."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -57,7 +57,10 @@ class Sums(NamedTuple):
 
 
 def sum_pseudobulks(evaluator: Evaluator, pseudobulks: np.ndarray) -> Sums:
-    """Decode each cell once, and sum its counts and its moments into its pseudobulk."""
+    """Decode each cell once, and sum its counts and its moments into its pseudobulk.
+
+    For minified data, the counts' sums are those that the model expects.
+    """
     n_pseudobulks, n_genes = pseudobulks.max() + 1, evaluator.vae.config.n_genes
     device.require_memory((int(n_pseudobulks), n_genes), 5 * 8 * 2, "Compare fewer groups at once.")
     depth = evaluator.data.shared_totals[evaluator.rows].astype(float)
@@ -68,13 +71,19 @@ def sum_pseudobulks(evaluator: Evaluator, pseudobulks: np.ndarray) -> Sums:
     w = depth / (depth + np.median(depth))
 
     wy, wwy, wwyy, model_mean, model_square = np.zeros((5, n_pseudobulks, n_genes))
+
+    def add_counts(place: slice, x: Any, x_squared: Any) -> None:
+        add_by_code(wy, pseudobulks[place], x, w[place] / depth[place])
+        add_by_code(wwy, pseudobulks[place], x, w[place] ** 2 / depth[place])
+        add_by_code(wwyy, pseudobulks[place], x_squared, (w[place] / depth[place]) ** 2)
+
     for place, (mean, square) in evaluator.chunks(core.count_moments):
         add_by_code(model_mean, pseudobulks[place], mean, w[place] / depth[place])
         add_by_code(model_square, pseudobulks[place], square, w[place] / depth[place] ** 2)
+        if evaluator.data.is_minified:
+            add_counts(place, mean, square + mean)
     for place, x in evaluator.data.blocks(evaluator.rows, "Summing counts"):
-        add_by_code(wy, pseudobulks[place], x, w[place] / depth[place])
-        add_by_code(wwy, pseudobulks[place], x, w[place] ** 2 / depth[place])
-        add_by_code(wwyy, pseudobulks[place], x.power(2), (w[place] / depth[place]) ** 2)
+        add_counts(place, x, x.power(2))
     by_cell = (np.ones_like(w), w, w**2, w**2 / depth)
     weights = (np.bincount(pseudobulks, values)[:, None] for values in by_cell)
     return Sums._make([*weights, wy, wwy, wwyy, model_mean, model_square])

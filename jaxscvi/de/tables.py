@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +19,7 @@ from jaxscvi.de.design import Pseudobulks
 from jaxscvi.de.groups import Comparison, Grouping
 from jaxscvi.de.samples import by_sample
 from jaxscvi.de.sums import Sums, sum_pseudobulks
+from jaxscvi.evaluate import populations
 from jaxscvi.evaluate.evaluator import Evaluator
 from jaxscvi.support.messages import logger, require_between, require_choice, require_whole, some
 
@@ -39,6 +40,11 @@ class Test:
     sample_key: str | None
     n_pairs: int
     key: Any
+    n_candidates: int = 0  # For each importance-weighted draw; 0 takes the encoder's draws.
+    batches: tuple[tuple[int, ...], tuple[int, ...]] | None = None  # To decode each side under.
+    pseudocounts: float = 0.0
+    test_mode: str = "three"
+    all_stats: bool = True
 
     def __post_init__(self) -> None:
         require_choice("mode", self.mode, ("change", "vanilla"))
@@ -48,6 +54,10 @@ class Test:
         require_whole("n_samples_overall", self.n_pairs)
         if self.mode == "vanilla" and self.sample_key is not None:
             raise ValueError('The paper\'s test knows no samples: sample_key needs mode="change".')
+        require_between("pseudocounts", self.pseudocounts, 0, 1, "[)")
+        require_choice("test_mode", self.test_mode, ("two", "three"))
+        if self.batches and (self.sample_key is not None or not self.batch_correction):
+            raise ValueError("batchid1 and batchid2 go with batch_correction and no sample_key.")
 
 
 class _Study(NamedTuple):
@@ -67,14 +77,17 @@ def table(
     groups, comparisons = grouping
     rows = np.flatnonzero(groups >= 0)
     evaluator, samples = evaluator.on(rows), np.zeros_like(rows)
+    if test.mode == "change" and evaluator.vae.config.gene_likelihood == "normal":
+        raise ValueError('mode="change" tests counts. For this model, pass mode="vanilla".')
     if test.sample_key is not None:
+        evaluator.data.require_counts("sample_key")
         samples = read_labels(obs.iloc[rows], test.sample_key).codes
     batches, batch_names = _strata(evaluator, schema, test)
     cells = Pseudobulks(groups[rows], batches, samples, evaluator.data.panels.codes[rows])
     study = _Study(evaluator, cells, comparisons, test, batch_names)
     results, frames = (_change if test.mode == "change" else _vanilla)(study), []
     for comparison, columns, raw in zip(comparisons, results, _raw_columns(study), strict=True):
-        frame = pd.DataFrame(columns | raw, index=schema.genes)
+        frame = pd.DataFrame(columns | (raw if test.all_stats else {}), index=schema.genes)
         if (untested := frame.bayes_factor.isna()).any():
             message = "In %s, %d gene(s) are not tested, as too few of the cells measured them: %s."
             logger.warning(message, comparison, untested.sum(), some(frame.index[untested]))
@@ -83,7 +96,8 @@ def table(
             is_de = calls(frame.proba_not_de.to_numpy(), test.fdr_target)
             frame[f"is_de_fdr_{test.fdr_target}"] = is_de
         else:
-            limit = np.where(frame.raw_mean1 + frame.raw_mean2 > 0, np.inf, _UNSEEN_GENE_LIMIT)
+            is_seen = not raw or raw["raw_mean1"] + raw["raw_mean2"] > 0
+            limit = np.where(is_seen, np.inf, np.full(len(frame), _UNSEEN_GENE_LIMIT))
             frame["bayes_factor"] = frame.bayes_factor.clip(-limit, limit)
             frame.insert(0, "proba_m1", expit(frame.bayes_factor))
             frame.insert(1, "proba_m2", expit(-frame.bayes_factor))
@@ -99,7 +113,7 @@ def _strata(evaluator: Evaluator, schema: Schema, test: Test) -> tuple[np.ndarra
     Where cells are the replicates, categorical covariates divide the batches further.
     """
     covariates = evaluator.covariates
-    if not test.batch_correction:
+    if test.batches or not test.batch_correction:
         return np.zeros_like(covariates.batch), ["all"]
     if covariates.categorical is None or test.mode == "vanilla" or test.sample_key is not None:
         return covariates.batch, schema.batches
@@ -121,11 +135,14 @@ def calls(proba_not_de: np.ndarray, fdr_target: float) -> np.ndarray:
 
 
 def _change(study: _Study) -> Iterator[Columns]:
-    distinct, pseudobulk_of_cell = np.unique(np.stack(study.cells), axis=1, return_inverse=True)
-    sums = sum_pseudobulks(study.evaluator, pseudobulk_of_cell.ravel())
-    for comparison in study.comparisons:
-        found, tested = _evidence(study, comparison, Pseudobulks(*distinct), sums)
-        changes = core.fold_changes(jax.tree.map(np.float32, found), float(study.test.delta))
+    comparisons, pseudobulks, sums = _pseudobulks(study)
+    offset, either_way = study.test.pseudocounts, study.test.test_mode == "two"
+    for comparison in comparisons:
+        found, tested = _evidence(study, comparison, pseudobulks, sums)
+        padded = found._replace(mean_a=found.mean_a + offset, mean_b=found.mean_b + offset)
+        changes = core.fold_changes(
+            jax.tree.map(np.float32, padded), float(study.test.delta), either_way
+        )
         columns = {name: np.asarray(values, float) for name, values in changes._asdict().items()}
         proba_de, proba_not_de = columns.pop("proba_de"), columns.pop("proba_not_de")
         # Of two probabilities that sum to 1, the smaller has the more digits.
@@ -139,6 +156,23 @@ def _change(study: _Study) -> Iterator[Columns]:
             **columns,
         }
         yield {name: np.where(tested, values, np.nan) for name, values in columns.items()}
+
+
+def _pseudobulks(study: _Study) -> tuple[list[Comparison], Pseudobulks, Sums]:
+    """With `Test.batches` each comes once for each side, decoded under that side's batches."""
+    evaluator, cells, comparisons, test, _ = study
+    distinct, of_cell = np.unique(np.stack(cells), axis=1, return_inverse=True)
+    if test.batches is None:
+        return comparisons, Pseudobulks(*distinct), sum_pseudobulks(evaluator, of_cell.ravel())
+    sides = []
+    for batches in test.batches:
+        each = (sum_pseudobulks(moved, of_cell.ravel()) for moved in evaluator.under(batches))
+        total = reduce(partial(jax.tree.map, np.add), each)
+        sides.append(Sums(*(sums / len(batches) for sums in total)))
+    # The second copy of each group gets a negative code.
+    comparisons = [c._replace(groups2=[~code for code in c.groups2]) for c in comparisons]
+    twice = Pseudobulks(*np.tile(distinct, 2))._replace(group=np.append(distinct[0], ~distinct[0]))
+    return comparisons, twice, Sums(*map(np.vstack, zip(*sides, strict=True)))
 
 
 def _evidence(
@@ -200,19 +234,29 @@ def _vanilla(study: _Study) -> Iterator[Columns]:
     encoded = (evaluator.collect(core.encode), evaluator.covariates)
     rng, measured = np.random.default_rng(test.key), evaluator.data.panels.measured
     bayes_factors = partial(core.bayes_factors, evaluator.vae, evaluator.variables, test.key)
+
+    def pool(side: np.ndarray) -> tuple[core.Posterior, core.Cells]:
+        """Its fixed size, with the cells evenly repeated, gives all comparisons one program."""
+        if test.n_candidates:
+            own = evaluator.on(evaluator.rows[side])
+            drawn = populations.draws(own, test.n_pairs, test.key, test.n_candidates).covariates
+            return drawn.posterior, drawn
+        rows = np.resize(rng.permutation(np.flatnonzero(side)), test.n_pairs)
+        return jax.tree.map(lambda x: x[rows], encoded)
+
     for sides in map(cells.sides, comparisons):
-        # A pool of fixed size, with the cells evenly repeated, gives all comparisons one program.
-        pools = [np.resize(rng.permutation(np.flatnonzero(side)), test.n_pairs) for side in sides]
-        a, b = (jax.tree.map(lambda x, rows=rows: x[rows], encoded) for rows in pools)
-        found = bayes_factors(a, b, test.n_pairs, test.batch_correction)
+        found = bayes_factors(*map(pool, sides), test.n_pairs, test.batch_correction, test.batches)
         first, second = (measured[np.unique(cells.panel[side])].any(axis=0) for side in sides)
         _, log_odds, mean_a, mean_b = np.where(first & second, np.asarray(found, float), np.nan)
         yield {"bayes_factor": log_odds, "scale1": mean_a, "scale2": mean_b}
 
 
 def _raw_columns(study: _Study) -> Iterator[Columns]:
-    """Means over the cells that measured each gene."""
+    """Means over the cells that measured each gene. Minified data have none."""
     evaluator, cells, comparisons, *_ = study
+    if evaluator.data.is_minified:
+        yield from [{}] * len(comparisons)
+        return
     (group, panel), pseudobulk = np.unique([cells.group, cells.panel], axis=1, return_inverse=True)
     pseudobulk, measured = pseudobulk.ravel(), evaluator.data.panels.measured[panel]
     names = ("raw_mean", "non_zeros_proportion", "raw_normalized_mean")

@@ -1,6 +1,7 @@
 """Running a function of the core over many cells, in chunks of one size."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import chain, pairwise
 from typing import Any, NamedTuple
@@ -42,6 +43,20 @@ class Evaluator(NamedTuple):
     def on(self, rows: np.ndarray) -> "Evaluator":
         """The same model, on other rows of the same data."""
         return self._replace(rows=rows)
+
+    def encoded(self, posterior: core.Posterior | None = None) -> "Evaluator":
+        """The rows as their `posterior` alone, by default the encoder's."""
+        data = self.data.minified(self.rows, posterior or self.collect(core.encode))
+        return self._replace(data=data, rows=np.arange(len(data)))
+
+    def under(self, batches: tuple[int, ...] | None) -> list["Evaluator"]:
+        """The rows, encoded in their own batches, to decode under each of these; or else itself."""
+        if batches is None:
+            return [self]
+        encoded = self.encoded()
+        data, cells = encoded.data, encoded.data.covariates
+        each = (cells._replace(batch=np.full_like(cells.batch, code)) for code in batches)
+        return [encoded._replace(data=replace(data, covariates=moved)) for moved in each]
 
     def chunks(
         self, function: Callable[..., Any], key: Any = None, **options: Any

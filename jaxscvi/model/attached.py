@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from anndata import AnnData
 
+from jaxscvi.data import minified
 from jaxscvi.data.dataset import Dataset
 from jaxscvi.data.files import Source
 from jaxscvi.data.select import cell_positions
@@ -88,6 +89,23 @@ def encode_few(
 def _in_batches(
     contents: Contents, data: Dataset, source: Source, earlier: np.ndarray | None
 ) -> Dataset:
+    if data.is_minified:
+        _require_own_posterior(contents, data, source)
     evaluator = Evaluator(contents.vae, contents.variables or {}, data, np.arange(len(data)))
     batch = likeliest_batches(evaluator, contents.schema, source.obs, earlier)
     return contents.schema.in_batches(data, batch)
+
+
+def _require_own_posterior(contents: Contents, data: Dataset, source: Source) -> None:
+    """Another model's posterior would decode to plausible nonsense."""
+    if contents.variables is None:
+        data.require_counts("A new model")
+    config, maker = contents.vae.config, source.uns.get(minified.MAKER_KEY)
+    # scvi-tools leaves no mark, so its data pass with any model that is still as it saved it.
+    is_own = config.scvi_tools_encoder and (config.reference_is_frozen or not contents.history)
+    is_own = is_own if maker is None else maker == contents.fingerprint()
+    if not is_own or data.covariates.posterior.z_loc.shape[1] != config.n_latent:
+        raise ValueError(
+            "These data were minified by another model, or before this one trained further, so "
+            "their posterior means nothing to it. Use that model, or the data with their counts."
+        )

@@ -1,13 +1,15 @@
 """`SCANVI`: `SCVI` with cell types."""
 
 from dataclasses import replace
-from functools import partial
+from functools import cached_property
 from typing import Any, Self
 
+import jax
 import numpy as np
 import pandas as pd
 
 from jaxscvi import core
+from jaxscvi.core.config import classifier_of
 from jaxscvi.core.parts.label_prior import label_statistics
 from jaxscvi.core.statistics import sums_by_label
 from jaxscvi.data.columns import label_of
@@ -17,19 +19,21 @@ from jaxscvi.data.files import Data, Source
 from jaxscvi.data.labels import label_codes, learn_labels
 from jaxscvi.evaluate import novelty
 from jaxscvi.evaluate.evaluator import Evaluator
+from jaxscvi.model.arguments import checking_arguments, passing_on_to
 from jaxscvi.model.attached import Attached
 from jaxscvi.model.base import BaseModel
 from jaxscvi.model.scvi import SCVI
 from jaxscvi.saving.saved_model import Contents
-from jaxscvi.support.messages import checking_arguments, logger
+from jaxscvi.support.messages import logger, some
+from jaxscvi.support.settings import settings
 
 
-@partial(checking_arguments, passes_on_to=SCVI)
+@checking_arguments
 class SCANVI(BaseModel):
     """scANVI (Xu et al. 2021): `SCVI` that also learns cell types, from some or all of the cells.
 
-    Labels are read only to train a reference. Every output treats cells as unlabelled, and a
-    query's labels are never used, so they can score its predictions.
+    Labels are read only to train. Every output treats cells as unlabelled, and a query's labels are
+    not used unless you ask, so they can score its predictions.
 
     Parameters
     ----------
@@ -41,12 +45,15 @@ class SCANVI(BaseModel):
         The value that stands for no label, by default "Unknown". A missing value does too.
     linear_classifier
         Whether the classifier goes without hidden layers.
+    classifier_parameters
+        A dict of its own "n_hidden", "n_layers" or "dropout_rate".
     **options
         Those of `SCVI`, but for `prior` and `n_components`: the labels give the prior.
     """
 
     kind = "SCANVI"
 
+    @passing_on_to(SCVI.__init__)
     def __init__(
         self,
         adata: Data,
@@ -54,22 +61,32 @@ class SCANVI(BaseModel):
         labels_key: str | None = RECORDED,
         unlabeled_category: Any = RECORDED,
         linear_classifier: bool = False,
+        classifier_parameters: dict[str, Any] | None = None,
         **options: Any,
     ) -> None:
         if options.get("n_components"):
             raise ValueError("SCANVI's labels give z its prior, so it takes no n_components.")
         unlabelled = SCVI(adata, labels_key=labels_key, **options)
-        super().__init__(*_with_labels(unlabelled, None, unlabeled_category, linear_classifier))
+        classifier = _classifier(linear_classifier, classifier_parameters)
+        super().__init__(*_with_labels(unlabelled, None, unlabeled_category, classifier))
 
     @classmethod
+    @passing_on_to(SCVI.setup_anndata)
     def setup_anndata(
-        cls, adata: Source, labels_key: str, unlabeled_category: Any, **fields: Any
+        cls,
+        adata: Source,
+        labels_key: str,
+        unlabeled_category: Any,
+        layer: str | None = None,
+        batch_key: str | None = None,
+        **fields: Any,
     ) -> None:
         """Record the labels' column, the value for no label, and `SCVI.setup_anndata`'s fields."""
-        unlabelled = label_of(unlabeled_category)
-        cls._record(adata, Fields(labels_key=labels_key, unlabeled_category=unlabelled, **fields))
+        fields["unlabeled_category"] = label_of(unlabeled_category)
+        cls._record(adata, Fields(layer, batch_key, labels_key, **fields))
 
     @classmethod
+    @passing_on_to(SCVI.__init__)
     def from_scvi_model(
         cls,
         scvi_model: SCVI,
@@ -78,22 +95,32 @@ class SCANVI(BaseModel):
         adata: Data | None = None,
         *,
         linear_classifier: bool = False,
+        classifier_parameters: dict[str, Any] | None = None,
+        seed: int | None = None,
+        **options: Any,
     ) -> Self:
         """Start from a trained `SCVI`, which is not changed. Call `train()` next.
 
         Parameters
         ----------
-        unlabeled_category, labels_key, linear_classifier
-            As in the constructor. `labels_key` is by default that of `scvi_model`.
+        unlabeled_category, labels_key, linear_classifier, classifier_parameters, seed
+            As in the constructor. `labels_key` and `seed` are by default those of `scvi_model`.
         adata
             The data to train on, in place of those of `scvi_model`.
+        **options
+            Those of `SCVI`. As in scvi-tools, the trained model's stand, with a warning.
         """
         variables = scvi_model.variables
         if scvi_model.kind != "SCVI" or scvi_model.vae.config.earlier_levels:
             raise ValueError("from_scvi_model takes an SCVI with no labels and no mapped query.")
         if adata is not None:
             scvi_model = SCVI.from_contents(scvi_model.contents, adata)
-        contents, own = _with_labels(scvi_model, labels_key, unlabeled_category, linear_classifier)
+        config = scvi_model.vae.config
+        if others := [name for name, x in options.items() if x != getattr(config, name, None)]:
+            logger.warning("The trained SCVI fixes %s, so that is not used.", some(others))
+        classifier = _classifier(linear_classifier, classifier_parameters)
+        contents, own = _with_labels(scvi_model, labels_key, unlabeled_category, classifier)
+        contents = contents._replace(seed=settings.seed_for(seed, contents.seed))
         model = cls.from_contents(contents, own.source, own.data)
         statistics = {"labels": model._label_statistics()}
         model._variables = core.extend_variables(model.vae, model._key, variables, statistics)
@@ -101,12 +128,22 @@ class SCANVI(BaseModel):
 
     def _training_data(self) -> Dataset:
         data, own = super()._training_data(), self._require_data()
-        if self.vae.config.earlier_levels:
+        if self.vae.config.earlier_levels and not self.vae.config.uses_query_labels:
             return data
         if own.labels is None:
             own.original()  # It raises if the cells of adata changed.
             own.labels = label_codes(own.source.obs, self.schema.fields, self.schema.labels)
         return replace(data, covariates=data.covariates._replace(label=own.labels))
+
+    @cached_property
+    def _labeled_indices(self) -> np.ndarray:
+        """Private in scvi-tools too, as is the next, but scArches' tutorials print both."""
+        label = self._training_data().covariates.label
+        return np.flatnonzero([] if label is None else label >= 0)
+
+    @cached_property
+    def _unlabeled_indices(self) -> np.ndarray:
+        return np.setdiff1d(np.arange(self.adata.n_obs), self._labeled_indices)
 
     def _label_statistics(self) -> dict[str, Any]:
         data, n_labels = self._training_data(), self.vae.config.n_labels
@@ -121,12 +158,18 @@ class SCANVI(BaseModel):
         statistics, found = self.variables["statistics"], self._label_statistics()
         labels = statistics["labels"] | {name: found[name] for name in ("profiles", "sizes")}
         self._variables = self.variables | {"statistics": statistics | {"labels": labels}}
-        if self.vae.likelihood is None:  # The user's own may give a zero no probability.
+        # Other likelihoods may give a zero no probability.
+        if self.vae.likelihood is None and self.vae.config.gene_likelihood != "normal":
             limit = novelty.limit_of(reference, self._key)
             self.schema = replace(self.schema, novelty_limit=limit)
 
     def predict(
-        self, adata: Data | None = None, indices: Any = None, soft: bool = False
+        self,
+        adata: Data | None = None,
+        indices: Any = None,
+        soft: bool = False,
+        *,
+        use_posterior_mean: bool = True,
     ) -> np.ndarray | pd.DataFrame:
         """Label each cell with one of the reference's types. `get_novelty` finds those it lacks.
 
@@ -136,12 +179,17 @@ class SCANVI(BaseModel):
         ----------
         soft
             Give every label's probability.
+        use_posterior_mean
+            False labels one draw of each cell's `z`, by the classifier alone.
 
         Returns
         -------
         Labels of shape (cells,), or a DataFrame of shape (cells, labels).
         """
         evaluator = self._for_outputs(adata, indices)
+        if not use_posterior_mean:
+            z, library = evaluator.collect(core.sample_posterior, self._key)
+            evaluator = evaluator.encoded(jax.device_get(core.Posterior.at(z, library)))
         probabilities, labels = evaluator.collect(core.label_probabilities), self.schema.labels
         empty = evaluator.totals == 0
         if empty.any():
@@ -154,8 +202,15 @@ class SCANVI(BaseModel):
         return predicted
 
 
+def _classifier(linear_classifier: bool, parameters: dict[str, Any] | None) -> dict[str, Any]:
+    parameters = dict(parameters or {})
+    if not parameters.pop("logits", True):
+        raise ValueError('"logits": False repeats a fault of scvi-tools 1.0. Leave it out.')
+    return classifier_of(linear_classifier, parameters)
+
+
 def _with_labels(
-    scvi: BaseModel, labels_key: str | None, unlabelled: Any, linear_classifier: bool
+    scvi: BaseModel, labels_key: str | None, unlabelled: Any, classifier: dict[str, Any]
 ) -> tuple[Contents, Attached]:
     """The contents of an untrained scANVI like `scvi`, and its data with their labels."""
     fields, source, data = scvi.schema.fields, scvi.adata, scvi._require_data().original()
@@ -163,8 +218,7 @@ def _with_labels(
     labels_key = labels_key or fields.labels_key
     fields = replace(fields, labels_key=labels_key, unlabeled_category=unlabelled)
     labels = learn_labels(source.obs, fields)
-    label_prior: dict[str, Any] = {"n_labels": len(labels), "linear_classifier": linear_classifier}
-    config = replace(scvi.vae.config, n_components=0, **label_prior)
+    config = replace(scvi.vae.config, n_components=0, n_labels=len(labels), **classifier)
     schema, vae = replace(scvi.schema, fields=fields, labels=labels), scvi.vae.clone(config=config)
     attached = Attached(source, data, True, label_codes(source.obs, fields, labels))
     return Contents("SCANVI", schema, vae, None, [], scvi.seed), attached

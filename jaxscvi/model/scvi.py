@@ -15,16 +15,19 @@ from jaxscvi.core.parts.modality import assays_of
 from jaxscvi.core.recipe import default_covariate_rank
 from jaxscvi.core.sparse import to_scipy
 from jaxscvi.data.checks import genes_to_model
+from jaxscvi.data.columns import read_labels
 from jaxscvi.data.counts import checksum
 from jaxscvi.data.dataset import Dataset
 from jaxscvi.data.fields import RECORDED, Fields
 from jaxscvi.data.files import Data, Files, Source, as_source
 from jaxscvi.data.joining import with_numbered_batches_apart
 from jaxscvi.data.schema import Schema
+from jaxscvi.model.arguments import checking_arguments, passing_on_to
 from jaxscvi.model.attached import Attached, encode
 from jaxscvi.model.base import BaseModel
 from jaxscvi.saving.saved_model import Contents
-from jaxscvi.support.messages import checking_arguments, require_choice, those_named_by
+from jaxscvi.support.messages import require_choice, those_named_by
+from jaxscvi.support.settings import settings
 
 
 @checking_arguments
@@ -58,6 +61,10 @@ class SCVI(BaseModel):
         The networks. See `jaxscvi.core.Config`.
     gene_likelihood, dispersion, use_batch_norm, use_layer_norm, encode_covariates
         The model's options. See `jaxscvi.core.Config`.
+    latent_distribution, deeply_inject_covariates, log_variational
+        Likewise.
+    batch_representation, embedding_dim
+        "embedding" shows the networks each batch as a few learned numbers, by default 5.
     use_observed_lib_size
         Take each cell's total count as its library, in place of the paper's latent one.
     use_library
@@ -65,7 +72,7 @@ class SCVI(BaseModel):
     encoder, decoder, prior, likelihood, posterior, modalities
         Parts to use in place of the defaults. See `jaxscvi.core.VAE`.
     seed
-        Fixes the training and every random output.
+        Fixes the training and every random output. By default `jaxscvi.settings.seed`, or else 0.
 
     Attributes
     ----------
@@ -107,13 +114,18 @@ class SCVI(BaseModel):
         use_batch_norm: str = core.Config.use_batch_norm,
         use_layer_norm: str = core.Config.use_layer_norm,
         encode_covariates: bool | None = None,
+        latent_distribution: str = core.Config.latent_distribution,
+        deeply_inject_covariates: bool = True,
+        log_variational: bool = True,
+        batch_representation: str = "one-hot",
+        embedding_dim: int | None = None,
         encoder: nn.Module | None = None,
         decoder: nn.Module | None = None,
         prior: nn.Module | None = None,
         likelihood: Callable[..., Any] | None = None,
         posterior: Callable[..., Any] | None = None,
         modalities: Sequence[core.Modality] = (),
-        seed: int = 0,
+        seed: int | None = None,
     ) -> None:
         options = dict(locals())
         if cells is not None or genes is not None:
@@ -122,15 +134,20 @@ class SCVI(BaseModel):
             adata = Files(adata, cells, genes)
         source = as_source(adata)
         fields = Fields.recorded_in(source, **those_named_by(Fields, **options))
+        fields.check_counts &= gene_likelihood != "normal"  # That one is for logged values.
         schema = _schema(source, _with_assays(fields, modalities))
+        if dispersion == "gene-label" and fields.labels_key is not None:
+            labels = read_labels(source.obs, fields.labels_key, allow_missing=True)
+            schema.dispersion_labels = list(labels.categories)
         config = core.Config(
             **schema.sizes,
             **_with_preset(options, source.n_obs, schema),
             library=_library(fields, use_observed_lib_size, use_library),
+            batch_embedding_dim=_embedding_dim(batch_representation, embedding_dim),
             covariate_rank=default_covariate_rank(sum(map(len, schema.levels.values()))),
         )
         vae = core.VAE(config, encoder, decoder, prior, likelihood, posterior, modalities)
-        contents = Contents("SCVI", schema, vae, None, [], seed)
+        contents = Contents("SCVI", schema, vae, None, [], settings.seed_for(seed))
         super().__init__(contents, Attached(source, encode(contents, source, shared=True), True))
 
     @classmethod
@@ -154,7 +171,7 @@ class SCVI(BaseModel):
         batch_key
             The column of ``adata.obs`` with the batches, which the embedding should not show.
         labels_key
-            A column of cell types. scVI does not use it.
+            A column of cell types. scVI uses it only for ``dispersion="gene-label"``.
         size_factor_key
             A column of positive size factors, to use in place of the library.
         categorical_covariate_keys, continuous_covariate_keys
@@ -165,6 +182,7 @@ class SCVI(BaseModel):
         cls._record(adata, Fields(**those_named_by(Fields, **locals())))
 
     @classmethod
+    @passing_on_to(Fields)
     def from_core(
         cls,
         adata: AnnData,
@@ -237,6 +255,15 @@ def _require_same_values(data: Dataset, cells: core.Cells) -> None:
     for name, (given, own) in pairs.items():
         if given.shape != own.shape or not np.allclose(given, own, 1e-5, equal_nan=True):
             raise ValueError(f"The {name} in cells differ from adata's. Is their order the same?")
+
+
+def _embedding_dim(batch_representation: str, embedding_dim: int | None) -> int | None:
+    require_choice("batch_representation", batch_representation, ("one-hot", "embedding"))
+    if batch_representation == "embedding":
+        return 5 if embedding_dim is None else embedding_dim
+    if embedding_dim is not None:
+        raise ValueError('embedding_dim goes with batch_representation="embedding".')
+    return None
 
 
 def _library(fields: Fields, use_observed_lib_size: bool, use_library: bool) -> str:

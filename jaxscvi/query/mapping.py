@@ -1,17 +1,20 @@
 """Extending a trained reference by the batches of a query."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from jaxscvi import core
 from jaxscvi.core.statistics import add_by_code, library_statistics
+from jaxscvi.data.checks import require_most_genes
 from jaxscvi.data.columns import read_labels
 from jaxscvi.data.dataset import Dataset
 from jaxscvi.data.files import Files, Source
 from jaxscvi.data.joining import with_numbered_batches_apart
 from jaxscvi.data.labels import given_labels
+from jaxscvi.data.padding import padded_genes
 from jaxscvi.data.schema import QUERY_KEY, REFERENCE, Schema
 from jaxscvi.evaluate.evaluator import Evaluator
 from jaxscvi.query import departure
@@ -43,6 +46,10 @@ def encode_query(
     origin = _origin(query) if origin is None else origin
     schema = _with_new_levels(reference.schema, query, origin)
     data = schema.encode(query, shared=True, may_lack=True)
+    data.require_counts("Mapping a query")
+    genes = pd.Index(schema.genes)
+    data = data.without_padding(genes.isin(padded_genes(query.var)))
+    require_most_genes(data.panels, genes, query.var_names)
     if not data.totals.any():
         raise ValueError("The query has no counts in the reference's genes.")
     batch, schema = _settle_known_names(reference, schema, data, query.obs, origin, all_new)
@@ -50,21 +57,30 @@ def encode_query(
     return schema, schema.in_batches(data, batch)
 
 
-def extend(reference: Contents, schema: Schema, data: Dataset) -> Contents:
-    """The reference, frozen, with fresh weights for the levels that `encode_query` added."""
-    config = reference.vae.config
+def extend(reference: Contents, schema: Schema, data: Dataset, **options: Any) -> Contents:
+    """The reference, with fresh weights for the levels that `encode_query` added.
+
+    It is frozen and sees no labels, unless the `options` of `Config` say otherwise.
+    """
+    defaults: dict[str, Any] = {"unfrozen": (), "uses_query_labels": False}
+    config = replace(reference.vae.config, **defaults | options)
     earlier = (*config.earlier_levels, config.levels)
     vae = reference.vae.clone(config=replace(config, **schema.sizes, earlier_levels=earlier))
     statistics = _statistics(reference, schema, data)
     key = np.zeros(2, np.uint32)  # Any will do, as a query's weights start at zero.
     variables = core.extend_variables(vae, key, reference.variables or {}, statistics)
-    return reference._replace(schema=schema, vae=vae, variables=variables, history=[])
+    return reference._replace(schema=schema, vae=vae, variables=variables, history=[], split=None)
 
 
 def trainable_rows(config: core.Config, data: Dataset) -> np.ndarray:
-    """All the rows; or, for a query, those in a batch or category that it added."""
-    if not config.earlier_levels:
+    """All the rows; or, on a frozen reference, those in a batch or category that a query added."""
+    if not config.reference_is_frozen:
         return np.arange(len(data))
+    return query_rows(config, data)
+
+
+def query_rows(config: core.Config, data: Dataset) -> np.ndarray:
+    """The rows in a batch or category that the last query added."""
     cells, known = data.covariates, config.earlier_levels[-1]
     codes = np.column_stack([cells.batch, *([cells.categorical] if config.n_categories else [])])
     return np.flatnonzero((codes >= known).any(axis=1))

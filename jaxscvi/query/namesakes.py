@@ -34,6 +34,7 @@ def likeliest_batches(
         if earlier is not None and np.isin(earlier[rows], codes).all():
             batch[rows] = earlier[rows]
         elif len(rows):
+            evaluator.data.require_counts("Choosing between batches of one name")
             batch[rows] = _choose(evaluator.on(rows), schema, np.array(codes))
     return batch
 

@@ -37,7 +37,7 @@ def convergence(history: dict[str, pd.DataFrame], n_cells: int) -> Finding:
     if not history:
         return Finding(topic, None, "The model has no history of training.")
     loss = np.ravel(history["elbo_train"])
-    if "elbo_validation" in history and history["elbo_validation"].notna().all(axis=None):
+    if len(history.get("elbo_validation", ())) == len(loss):
         loss = np.ravel(history["elbo_validation"])
     if len(loss) < 5 and is_long_run(len(loss), n_cells):
         text = f"{len(loss)} epoch(s) of {n_cells:,} cells is a long run, but shows no trend."
@@ -57,18 +57,20 @@ def convergence(history: dict[str, pd.DataFrame], n_cells: int) -> Finding:
 def overfitting(history: dict[str, pd.DataFrame], useful_epochs: float = math.inf) -> Finding:
     """Whether held-out cells were fitted better earlier; with none, whether the run was long."""
     topic = "Overfitting"
-    loss = np.ravel(history.get("elbo_validation", [np.nan]))
-    if np.isnan(loss[-1]):
+    n_epochs, held_out = len(history.get("elbo_train", ())), history.get("elbo_validation")
+    if held_out is None or held_out.index[-1] < n_epochs - 1:
         text = "No cells were held out. Train with train_size=0.9 to check."
-        if (n_epochs := len(history.get("elbo_train", ()))) > 4 * useful_epochs:
+        if n_epochs > 4 * useful_epochs:
             risk = f"{n_epochs} epochs may overfit, as data of this size need {useful_epochs}."
             return Finding(topic, False, f"{risk} {text}")
         return Finding(topic, None, text)
-    rise = (loss[-1] - np.nanmin(loss)) / abs(loss[-1])
+    loss = np.ravel(held_out)
+    best = held_out.index[loss.argmin()] + 1
+    rise = (loss[-1] - loss.min()) / abs(loss[-1])
     text = f"The loss of held-out cells ended {rise:.2%} above its best"
     if rise > 0.015:
         advice = "Train for fewer epochs, unless early stopping kept that one."
-        return Finding(topic, False, f"{text}, at epoch {np.nanargmin(loss) + 1}. {advice}")
+        return Finding(topic, False, f"{text}, at epoch {best}. {advice}")
     return Finding(topic, True, f"No overfitting. {text}.")
 
 

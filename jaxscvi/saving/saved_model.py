@@ -1,11 +1,16 @@
 """What a saved model holds. `manifest` puts it on disk."""
 
+import hashlib
+import zlib
+from collections.abc import Callable
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
+import numpy as np
+from flax.traverse_util import flatten_dict
 
 from jaxscvi import core
 from jaxscvi.core.recipe import is_long_run
@@ -14,6 +19,9 @@ from jaxscvi.data.fields import Fields
 from jaxscvi.data.schema import Schema
 from jaxscvi.saving import manifest
 from jaxscvi.saving.scvi_tools import archive, settings, weights
+
+DATA, THEIRS = "adata.h5ad", "model.pt"
+_MOST_CELLS = 500_000_000
 
 
 class Contents(NamedTuple):
@@ -25,9 +33,25 @@ class Contents(NamedTuple):
     variables: core.Variables | None
     history: list[dict[str, float]]
     seed: int
+    split: np.ndarray | None = None  # The `Split.roles` of the last run's cells.
+
+    def fingerprint(self) -> str:
+        """A hash of the weights that give `z` its meaning. A frozen reference's queries keep it."""
+        digest = hashlib.sha256()
+        for path, array in sorted(flatten_dict((self.variables or {})["params"], sep="/").items()):
+            if not path.startswith(("query_", "labels/")):
+                digest.update(np.asarray(array, np.float32).tobytes())
+        return digest.hexdigest()
 
 
-def save(folder: Path, contents: Contents, overwrite: bool, by_command: bool = False) -> None:
+def save(
+    folder: Path,
+    contents: Contents,
+    overwrite: bool,
+    by_command: bool = False,
+    prefix: str = "",
+    write_data: Callable[[Path], None] | None = None,
+) -> None:
     """Write `contents` into `folder`. `by_command` tells a result from the user's own model."""
     description = {
         "model": contents.kind,
@@ -38,19 +62,50 @@ def save(folder: Path, contents: Contents, overwrite: bool, by_command: bool = F
         "seed": contents.seed,
         "schema": asdict(contents.schema),
         "history": contents.history,
+        "with_data": write_data is not None,
     }
-    manifest.write(folder, description, contents.variables, overwrite)
+    arrays = dict(contents.variables or {})
+    if contents.split is not None:
+        arrays["split"] = np.frombuffer(zlib.compress(contents.split.tobytes(), 1), np.uint8)
+    beside = {} if write_data is None else {prefix + DATA: write_data}
+    manifest.write(folder, description, arrays, overwrite, _manifest_name(prefix), beside)
 
 
-def load(folder: Path, parts: dict[str, Any]) -> Contents:
+def _manifest_name(prefix: str) -> str:
+    if Path(name := prefix + manifest.MANIFEST).name != name:
+        raise ValueError(f"prefix starts the names of files, so cannot hold a folder: {prefix!r}.")
+    return name
+
+
+def _theirs(folder: Path, prefix: str) -> Path | None:
+    """The file of a model from scvi-tools, unless one of ours lies beside it."""
+    path = folder if folder.suffix == ".pt" else folder / (prefix + THEIRS)
+    return path if path.is_file() and not (folder / _manifest_name(prefix)).exists() else None
+
+
+def data_of(folder: Path, prefix: str = "") -> Path | None:
+    """The file of the data that were saved with a model, if there is one."""
+    if not (path := folder / (prefix + DATA)).is_file():
+        return None
+    is_own = _theirs(folder, prefix) or manifest.read(folder, _manifest_name(prefix))[0].get(
+        "with_data"
+    )
+    return path if is_own else None
+
+
+def load(folder: Path, parts: dict[str, Any], prefix: str = "") -> Contents:
     """Read a model from `folder`, and give it back the `parts` it was made with."""
-    theirs = folder if folder.suffix == ".pt" else folder / "model.pt"
-    if theirs.is_file() and not (folder / manifest.MANIFEST).exists():
+    if theirs := _theirs(folder, prefix):
         if any(parts.values()):
             raise ValueError(f"{theirs} was saved by scvi-tools, so it takes no parts.")
         return _from_scvi_tools(theirs)
-    description, variables = manifest.read(folder)
-    vae = core.VAE(core.Config(**description["config"]), **parts)
+    description, variables = manifest.read(folder, _manifest_name(prefix))
+    options = description["config"]
+    if description["format_version"] < 3 and not options.get("scvi_tools_encoder"):
+        options["log_variational"] = True  # Our own encoder took no notice of it.
+    vae, split = core.VAE(core.Config(**options), **parts), variables.pop("split", None)
+    if split is not None:
+        split = np.frombuffer(zlib.decompressobj().decompress(split, _MOST_CELLS), np.int8)
     if _part_names(vae) != description["parts"]:
         raise ValueError(
             f"The model in {folder} was made with the parts {description['parts']}, but load was "
@@ -61,7 +116,7 @@ def load(folder: Path, parts: dict[str, Any]) -> Contents:
     core.check_variables(vae, variables)
     schema, variables = _schema(description, vae.config), jax.device_put(variables)
     kind, history, seed = map(description.__getitem__, ("model", "history", "seed"))
-    return Contents(kind, schema, vae, variables, history, seed)
+    return Contents(kind, schema, vae, variables, history, seed, split)
 
 
 def _schema(description: dict[str, Any], config: core.Config) -> Schema:
@@ -90,7 +145,7 @@ def _from_scvi_tools(path: Path) -> Contents:
             "old, load and save it with a current scvi-tools."
         ) from error
     kind = found["attr_dict"]["registry_"]["model_name"]
-    return Contents(kind, schema, vae, jax.device_put(variables), [], 0)
+    return Contents(kind, schema, vae, jax.device_put(variables), [], 0, settings.split(found))
 
 
 def _parts(vae: core.VAE) -> dict[str, Any]:

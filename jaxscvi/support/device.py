@@ -8,6 +8,8 @@ from typing import Any
 import jax
 import psutil
 
+from jaxscvi.support.messages import require_choice
+
 
 def current() -> Any:
     """The device that JAX computes on, `jax.default_device` included."""
@@ -40,3 +42,35 @@ def require_memory(shape: tuple[int, ...], bytes_per_value: int, advice: str) ->
             f"A result of shape {shape} needs {needed / 2**30:,.1f} GiB, and "
             f"{free / 2**30:,.1f} GiB of memory are free. {advice}"
         )
+
+
+def chosen(accelerator: str, devices: Any) -> Any:
+    """Lightning's `accelerator` and `devices` as a list of JAX devices, or None for the `current`.
+
+    JAX's own devices, and a mesh, stand for themselves.
+    """
+    require_choice("accelerator", accelerator, ("auto", "cpu", "gpu", "cuda", "tpu"))
+    devices = (
+        int(devices) if isinstance(devices, str) and devices.lstrip("-").isdigit() else devices
+    )
+    are_numbers = isinstance(devices, list | tuple) and {*map(type, devices)} == {int}
+    if not (devices is None or isinstance(devices, str | int) or are_numbers):
+        return devices
+    try:
+        backend = current().platform if accelerator == "auto" else accelerator
+        local = jax.local_devices(backend=backend)
+    except RuntimeError:
+        raise ValueError(
+            f"accelerator={accelerator!r}, but JAX finds only {description()}. Install "
+            '"jaxscvi[cuda]" or "jaxscvi[tpu]" for it, or pass accelerator="auto".'
+        ) from None
+    if isinstance(devices, str):
+        require_choice("devices", devices, ("all", "auto"))
+    if devices in ("all", -1):
+        return jax.devices(backend)
+    if devices in (None, "auto", 1):
+        return None if current() in local else local[:1]
+    numbers = devices if are_numbers else range(devices)
+    if not numbers or not {*numbers} <= {*range(len(local))}:
+        raise ValueError(f"devices={devices!r}, but jax.devices() has {len(local)} of that kind.")
+    return None if (found := [local[i] for i in numbers]) == [current()] else found

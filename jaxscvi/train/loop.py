@@ -13,36 +13,38 @@ from tqdm.auto import tqdm
 from jaxscvi import core
 from jaxscvi.compiler.programs import tuned
 from jaxscvi.core import recipe
+from jaxscvi.core.parts.label_prior import CLASSIFICATION_WEIGHT, label_weights
 from jaxscvi.core.statistics import summarise_blocks
 from jaxscvi.data.dataset import Dataset
 from jaxscvi.evaluate.evaluator import Evaluator
 from jaxscvi.support import processes
-from jaxscvi.support.messages import logger
+from jaxscvi.support.messages import logger, some
+from jaxscvi.train import history
 from jaxscvi.train.checkpoint import Checkpoints, Progress, fingerprint
 from jaxscvi.train.feed import Feed
 from jaxscvi.train.placement import Placement
-from jaxscvi.train.plan import Plan, split
+from jaxscvi.train.plan import Plan
+from jaxscvi.train.split import Split
 
 # The variables to keep, and a row of history for each epoch of this run.
-SoFar = tuple[core.Variables, list[dict[str, float]]]
+SoFar = tuple[core.Variables, list[history.Record]]
 
 
 def run(
     vae: core.VAE,
     variables: core.Variables | None,
     data: Dataset,
-    rows: np.ndarray,
+    split: Split,
     plan: Plan,
     seed: int,
     epochs_done: int,
 ) -> Iterator[SoFar]:
-    """Train on `rows` from `variables`, or afresh if they are None, and yield after every scan.
+    """Train from `variables`, or afresh if they are None, and yield after every scan.
 
     Whatever ends the run, the caller holds the last good variables.
     """
-    rows, held_out = split(data, rows, plan, seed)
     placement = Placement(plan.devices)
-    feed = Feed(data, rows, plan.minibatch(len(rows), placement), placement)
+    feed = Feed(data, split.train, plan.minibatch(len(split.train), placement), placement)
     n_epochs = plan.epochs(vae.config, feed, fresh=variables is None)
     rng = np.random.default_rng([seed, epochs_done])
     *keys, validation_key = rng.integers(2**32, size=(3, 2), dtype=np.uint32)
@@ -50,7 +52,7 @@ def run(
 
     checkpoints = None
     if plan.folder or placement.n_processes > 1:
-        identity = _identity(progress.state, variables, feed, plan, n_epochs)
+        identity = _identity(progress.state, variables, feed, split, plan, n_epochs)
         if plan.folder:
             checkpoints = Checkpoints(plan.folder, variables, identity, plan.checkpoint_seconds)
             progress = checkpoints.resume(progress)
@@ -66,6 +68,27 @@ def run(
 
     def last_epoch() -> int:
         return min(n_epochs, _stalled_at(progress, plan) + plan.annealing_epochs)
+
+    def end_epoch() -> None:
+        current, epoch = placement.bring_back(progress.state.variables), len(progress.records) + 1
+        record = history.of_training(progress.metrics)
+        if epoch % (plan.check_val_every_n_epoch or 1) == 0 or epoch == last_epoch():
+            if len(split.validation):
+                held_out = Evaluator(vae, current, data, split.validation)
+                record |= history.of_validation(held_out, split.train, validation_key)
+            if lacking := [metric for metric in plan.watched if metric not in record]:
+                raise ValueError(
+                    f"This run has no {some(lacking)} to watch, only {some(record, 16)}."
+                )
+        progress.records, progress.metrics = [*progress.records, record], []
+        if plan.stopping and plan.stopping.best_epoch(progress.records) == epoch - 1:
+            progress.best = current
+        if epoch == _stalled_at(progress, plan) < last_epoch():  # Anneal the best epoch.
+            _adjust(progress, n_steps=last_epoch() * feed.steps_per_epoch)
+            progress.state = progress.state.replace(variables=progress.best)
+        plateaus = [*plan.tuning.plateau.runs_out(progress.records)] if plan.tuning.plateau else []
+        if epoch in plateaus:
+            _adjust(progress, peak_rate=plan.tuning.rate_after(len(plateaus)))
 
     if progress.scans_done:
         yield so_far()
@@ -86,17 +109,13 @@ def run(
             bar.set_postfix_str(status, refresh=False)
             bar.update(len(info.loss))
             if len(progress.metrics) == feed.scans_per_epoch:
-                current = placement.bring_back(progress.state.variables)
-                _end_epoch(progress, Evaluator(vae, current, data, held_out), validation_key)
-                if plan.early_stopping and _best_epoch(progress) == len(progress.records) - 1:
-                    progress.best = current
-                if len(progress.records) == _stalled_at(progress, plan) < last_epoch():
-                    progress.state = _annealing(progress, last_epoch() * feed.steps_per_epoch)
+                end_epoch()
             yield so_far()
             if checkpoints is not None and leads:
                 checkpoints.keep(progress, last=len(progress.records) == last_epoch())
-    if len(progress.records) < n_epochs:
-        logger.info("Stopped early; keeping epoch %d.", _best_epoch(progress) + 1)
+    if plan.stopping and len(progress.records) < n_epochs:
+        best = plan.stopping.best_epoch(progress.records) or 0
+        logger.info("Stopped early; keeping epoch %d.", best + 1)
 
 
 def _start(
@@ -107,12 +126,27 @@ def _start(
     warmup = plan.kl_warmup_steps(feed.steps_per_epoch, fresh * recipe.KL_WARMUP_SHARE * n_steps)
     if variables is None:
         variables = core.init_variables(vae, init_key, _statistics(vae.config, feed))
-    optimizer = plan.optimizer or recipe.adjustable_optimizer(vae.config.n_genes)
+    variables, largest_norm = _weighing_labels(variables, feed, plan), plan.tuning.gradient_clip_val
+    optimizer = plan.optimizer or recipe.adjustable_optimizer(vae.config.n_genes, largest_norm)
     state = core.init(vae, run_key, variables, optimizer, warmup, plan.penalties, plan.objective)
     if plan.optimizer is not None:
         return state
     sizes = (n_steps, len(feed.rows), vae.config.n_genes, fresh)
-    return state.replace(optimizer_state=recipe.with_settings(state.optimizer_state, *sizes))
+    by_recipe = recipe.with_settings(state.optimizer_state, *sizes)
+    return state.replace(
+        optimizer_state=recipe.adjusted(by_recipe, **plan.tuning.optimizer_settings)
+    )
+
+
+def _weighing_labels(variables: core.Variables, feed: Feed, plan: Plan) -> core.Variables:
+    """`variables`, with each label's weight in the loss set for this run's cells."""
+    statistics, label = variables["statistics"], feed.data.covariates.label
+    if "labels" not in statistics or label is None:
+        return variables
+    labels, balance = statistics["labels"], 1 if plan.tuning.n_samples_per_label else 0.5
+    weights = label_weights(label[feed.rows], len(labels["weights"]), balance)
+    weights *= plan.tuning.classification_ratio / CLASSIFICATION_WEIGHT
+    return variables | {"statistics": statistics | {"labels": labels | {"weights": weights}}}
 
 
 def _statistics(config: core.Config, feed: Feed) -> dict[str, Any]:
@@ -127,12 +161,12 @@ def _statistics(config: core.Config, feed: Feed) -> dict[str, Any]:
 
 
 def _identity(
-    state: core.TrainState, start: core.Variables | None, feed: Feed, plan: Plan, n_epochs: int
+    state: core.TrainState, start: Any, feed: Feed, split: Split, plan: Plan, n_epochs: int
 ) -> dict[str, str]:
     """What must be the same for two runs to be one."""
-    as_code = {"optimizer", "penalties", "objective"}
+    shown_otherwise = {"optimizer", "penalties", "objective", "split"}
     harmless = {"devices", "enable_progress_bar", "checkpoint_dir", "checkpoint_seconds"}
-    numbers = [item for item in vars(plan).items() if item[0] not in as_code | harmless]
+    numbers = [item for item in vars(plan).items() if item[0] not in shown_otherwise | harmless]
     settings = f"{numbers} for {n_epochs} epochs"
     program, is_usual = "", plan.objective is core.negative_elbo and not plan.penalties
     if plan.optimizer or not is_usual or state.vae != core.VAE(state.vae.config):
@@ -144,43 +178,18 @@ def _identity(
         "data": fingerprint(feed.data.facts.checksum, feed.data.covariates),
         "model": fingerprint(state.vae.config, start),
         "seed": fingerprint(state.key),
-        "settings": fingerprint(settings, feed.scan_shape, state.optimizer_state, program),
+        "settings": fingerprint(settings, split, feed.scan_shape, state.optimizer_state, program),
     }
-
-
-def _end_epoch(progress: Progress, validation: Evaluator, key: np.ndarray) -> None:
-    mean: Any = core.StepInfo(*np.mean(progress.metrics, axis=0).tolist())
-    record = {
-        "elbo_train": -mean.elbo,
-        "reconstruction_loss_train": -mean.reconstruction,
-        "kl_local_train": mean.kl_z + mean.kl_library,
-        "train_loss": mean.loss,
-    }
-    if len(validation.rows):
-        record["elbo_validation"] = -float(validation.collect(core.elbo, key).mean(dtype=float))
-    progress.records.append(record)
-    progress.metrics = []
-
-
-def _best_epoch(progress: Progress) -> int:
-    return int(np.argmin([record["elbo_validation"] for record in progress.records]))
 
 
 def _stalled_at(progress: Progress, plan: Plan) -> Any:
     """The epochs that had run when early stopping lost patience, or infinity."""
-    losses = [record["elbo_validation"] for record in progress.records if plan.early_stopping]
-    best = 0
-    for epoch, loss in enumerate(losses):
-        best = epoch if loss < losses[best] else best
-        if epoch - best >= plan.early_stopping_patience:
-            return epoch + 1
-    return math.inf
+    return next(plan.stopping.runs_out(progress.records), math.inf) if plan.stopping else math.inf
 
 
-def _annealing(progress: Progress, n_steps: int) -> core.TrainState:
-    """The run, back at its best epoch, with a rate that falls to zero by step `n_steps`."""
-    optimizer_state = recipe.ending_at(progress.state.optimizer_state, n_steps)
-    return progress.state.replace(variables=progress.best, optimizer_state=optimizer_state)
+def _adjust(progress: Progress, **settings: float) -> None:
+    optimizer_state = recipe.adjusted(progress.state.optimizer_state, **settings)
+    progress.state = progress.state.replace(optimizer_state=optimizer_state)
 
 
 def _finite_scans(

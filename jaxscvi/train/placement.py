@@ -8,20 +8,16 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxscvi.support import device, processes
-from jaxscvi.support.messages import require_choice
 
 
 class Placement:
     """The weights are on every device, and each device takes some columns of a minibatch."""
 
     def __init__(self, devices: Any = None) -> None:
-        if isinstance(devices, str):
-            require_choice("devices", devices, ["all"])
-            devices = jax.devices()
         devices = list(devices.devices.flat) if isinstance(devices, Mesh) else devices
         kinds = {*map(type, devices)} if isinstance(devices, Sequence) else None
         if devices is not None and kinds != {type(jax.devices()[0])}:
-            raise TypeError(f'devices must be "all", a mesh or from jax.devices(): {devices!r}.')
+            raise TypeError(f"devices must be a number, a mesh or from jax.devices(): {devices!r}.")
         chosen: Any = sorted(devices or [device.current()], key=lambda d: (d.process_index, d.id))
         hosts, sizes = np.unique([d.process_index for d in chosen], return_counts=True)
         local = list(hosts) == [jax.process_index()]

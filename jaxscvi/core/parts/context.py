@@ -4,10 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxscvi.compiler.hashed_noise import fan_in_uniform
 from jaxscvi.core.cells import Cells
 from jaxscvi.core.config import Config
 
@@ -27,6 +29,10 @@ class Context(NamedTuple):
         Whether to drop units out, and to normalise by the minibatch.
     adapt
         ``(name, values) -> values``: a query's correction of "features", "rho", "gate" or "theta".
+    embed
+        Turns the `covariates` into what the hidden layers see of them.
+    label
+        `Cells.label`.
     """
 
     covariates: Array
@@ -34,11 +40,34 @@ class Context(NamedTuple):
     statistics: dict[str, Any]
     train: bool
     adapt: Callable[[str, Array], Array] = lambda name, values: values
+    embed: Callable[[Array], Array] = jnp.asarray
+    label: Array | None = None
+
+    @property
+    def network_covariates(self) -> Array:
+        """What the encoder's and the decoder's hidden layers see: shape (cells, any width)."""
+        return self.embed(self.covariates * self.learning_speeds)
 
     @property
     def learning_speeds(self) -> Array:
         """Up to 1 for each covariate: weights that rest on few cells are made to learn slowly."""
         return self.statistics["covariate_gains"]  # Its name in saved models.
+
+
+class BatchEmbedding(nn.Module):
+    """Replaces the one-hot batches at the start of the covariates by a few learned numbers.
+
+    They start from the batches' gene shares, so that batches which are alike lie close together.
+    """
+
+    start: Array  # Shape (batches, batch_embedding_dim).
+
+    @nn.compact
+    def __call__(self, covariates: Array) -> Array:
+        n_batches = len(self.start)
+        learned = self.param("table", fan_in_uniform(0.05 * n_batches**0.5), self.start.shape)
+        batches, others = jnp.split(covariates, [n_batches], axis=1)
+        return jnp.concatenate([batches @ (self.start + learned), others], axis=1)
 
 
 @dataclass(frozen=True)
@@ -47,6 +76,7 @@ class Covariates:
 
     config: Config
     statistics: dict[str, Any]
+    embed: Callable[[Array], Array]
 
     def __call__(self, cells: Cells, n_cells: int, train: bool) -> Context:
         config = self.config
@@ -59,7 +89,8 @@ class Covariates:
         ]
         if config.n_continuous:
             columns.append(cells.continuous)
-        return Context(jnp.concatenate(columns, axis=1), widths[0], self.statistics, train)
+        context = Context(jnp.concatenate(columns, axis=1), widths[0], self.statistics, train)
+        return context._replace(embed=self.embed, label=cells.label)
 
 
 def check_shapes(config: Config, cells: Cells, n_cells: int) -> None:

@@ -19,21 +19,24 @@ GATE_SPEED = 0.15
 class Decoder(nn.Module):
     """From `z` (cells, n_latent) to two arrays of shape (cells, genes).
 
-    They are the logits of `rho` and of the gate, as departures from each batch's baseline.
+    They are the logits of `rho` and of the gate, as departures from each batch's baseline. With a
+    dispersion for each cell, a third is the departure of `log theta`.
     """
 
     config: Config
 
     @nn.compact
-    def __call__(self, z: Array, covariates: Array, train: bool) -> tuple[Array, Array | float]:
+    def __call__(self, z: Array, covariates: Array, train: bool) -> tuple[Array | float, ...]:
         config = self.config
         h = HiddenLayers(config, "decoder", name="hidden")(z, covariates, train)
         head = partial(wide_layer(config, train), config.n_genes, use_bias=False)
         logits = head(kernel_init=fan_in_uniform(0.1), name="rho")(h)
-        if not LIKELIHOODS[config.gene_likelihood].has_gate:
-            return logits, 0.0
-        gate = head(kernel_init=nn.initializers.zeros, name="gate")
-        return logits, gate(GATE_SPEED * h[:, : config.gate_units])
+        likelihood, slow = LIKELIHOODS[config.gene_likelihood], GATE_SPEED * h
+        head = partial(head, kernel_init=nn.initializers.zeros)
+        gate = head(name="gate")(slow[:, : config.gate_units]) if likelihood.has_gate else 0.0
+        if config.dispersion == "gene-cell" and likelihood.has_dispersion:
+            return logits, gate, head(name="theta")(slow)
+        return logits, gate
 
 
 class GeneOffsets(nn.Module):

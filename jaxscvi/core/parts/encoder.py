@@ -26,7 +26,7 @@ class Inference:
     n_latent: int
 
     def __call__(self, features: Array, cells: Cells, context: Context) -> Posterior:
-        covariates = context.covariates * context.learning_speeds
+        covariates = context.network_covariates
         mean, log_variance, *more = self.network(features, covariates, context.train)
         if mean.shape != (features.shape[0], self.n_latent + 1):
             raise ValueError(f"The encoder must give n_latent + 1 columns, not shape {mean.shape}.")

@@ -1,5 +1,6 @@
 """scANVI (Xu et al. 2021): a prior on `z` that knows cell types, and a classifier."""
 
+from dataclasses import replace
 from typing import Any
 
 import flax.linen as nn
@@ -24,8 +25,8 @@ class LabelPrior(nn.Module):
 
     def setup(self) -> None:
         """Make the three networks."""
-        config = self.config
-        self.classifier_hidden = HiddenLayers(config, "encoder")
+        config = replace(self.config, deeply_inject_covariates=True)  # Here they are the labels.
+        self.classifier_hidden = HiddenLayers(config.for_classifier(), "encoder")
         self.classifier_head = nn.Dense(config.n_labels, kernel_init=fan_in_uniform(0.3))
         self.u_given_z = Network(config, "encoder", 2 * config.n_latent)
         self.z_given_u = Network(config, "decoder", 2 * config.n_latent)
@@ -95,8 +96,13 @@ def label_statistics(label: np.ndarray, sums: np.ndarray) -> dict[str, Any]:
     """
     n_labels = len(sums)
     sizes = np.bincount(label[label >= 0], minlength=n_labels)
-    weights = 1 / np.sqrt(np.maximum(sizes, 1))
-    weights *= len(label) / max(float(sizes @ weights), 1)
-    shares = np.full(n_labels, 1 / n_labels)
+    shares, weights = np.full(n_labels, 1 / n_labels), label_weights(label, n_labels)
     found = {"shares": shares, "weights": weights, "profiles": sums + 1, "sizes": sizes}
     return {name: values.astype(np.float32) for name, values in found.items()}
+
+
+def label_weights(label: np.ndarray, n_labels: int, balance: float = 0.5) -> np.ndarray:
+    """Each label's weight in the classifier's loss. At a `balance` of 1 all labels count alike."""
+    sizes = np.bincount(label[label >= 0], minlength=n_labels)
+    weights = np.maximum(sizes, 1) ** -float(balance)
+    return (weights * len(label) / max(float(sizes @ weights), 1)).astype(np.float32)

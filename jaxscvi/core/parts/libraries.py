@@ -80,11 +80,25 @@ class ScviToolsLibrary(LatentLibrary):
         return mean, jnp.exp(log_variance / 2)
 
 
+class ScviToolsSizeFactors(Library):
+    """The size factors of scvi-tools, which it takes as they are, with a softplus for `rho`."""
+
+    def depth(self, cells: Cells, statistics: Statistics) -> Array:
+        return jnp.asarray(cells.size_factor, float)
+
+    def expression(self, logits: Array) -> tuple[Array, Array]:
+        return jax.nn.softplus(logits), jnp.ones(logits.shape[0])
+
+
 LIBRARIES = {
     "latent": LatentLibrary(),
     "observed": ObservedLibrary(),
     "size_factor": SizeFactors(),
     "none": Library(),
+}
+SCVI_TOOLS_LIBRARIES = LIBRARIES | {
+    "latent": ScviToolsLibrary(),
+    "size_factor": ScviToolsSizeFactors(),
 }
 
 

@@ -25,4 +25,7 @@ LIKELIHOODS = {
         lambda mu, theta, _: NegativeBinomial(mu, theta, validate_args=False), has_dispersion=True
     ),
     "poisson": Likelihood(lambda mu, *_: dist.Poisson(mu, validate_args=False)),
+    "normal": Likelihood(
+        lambda mu, theta, _: dist.Normal(mu, theta, validate_args=False), has_dispersion=True
+    ),
 }

@@ -22,7 +22,7 @@ def wide_layer(config: Config, train: bool) -> Callable[..., nn.Dense]:
 
 
 class HiddenLayers(nn.Module):
-    """Dense, normalisation, ReLU and dropout, `n_layers` times. Each layer sees the covariates."""
+    """Dense, normalisation, ReLU and dropout, `n_layers` times, given the covariates."""
 
     config: Config
     network: str
@@ -40,13 +40,14 @@ class HiddenLayers(nn.Module):
             # A skipped layer starts small, so a deep network starts as a shallow one.
             scale = nn.initializers.constant(0.1 if is_skipped else 1)
             skipped, h = h, dense(h)
-            if covariates is not None:
+            if covariates is not None and (i == 0 or config.deeply_inject_covariates):
                 shape = (covariates.shape[1], config.n_hidden)
                 kernel = self.param(f"covariates_{i}", fan_in_uniform(0.1), shape)
                 h += COVARIATE_SPEED * covariates @ kernel
             if batch_norm:
                 norm = partial(nn.BatchNorm, momentum=0.9, epsilon=1e-3, scale_init=scale)
-                h = norm(not train, name=f"batch_norm_{i}")(h)
+                # A query's own statistics would hide from the reference how its cells differ.
+                h = norm(not train or bool(config.earlier_levels), name=f"batch_norm_{i}")(h)
             if config.use_layer_norm in (self.network, "both"):
                 h = nn.LayerNorm(epsilon=1e-5, scale_init=scale, name=f"layer_norm_{i}")(h)
             h = nn.relu(h)

@@ -67,7 +67,8 @@ class Queries:
     weights: Sequence[QueryWeights]
 
     def __call__(self, cells: Cells, n_cells: int, train: bool) -> Context:
-        context = self.reference(cells, n_cells, False)  # A reference never trains again.
+        drops_units = not {"all", "dropout"}.isdisjoint(self.reference.config.unfrozen)
+        context = self.reference(cells, n_cells, train and drops_units)
         covariates, statistics = context.covariates, context.statistics
         for query in self.weights:
             borrowed = query.borrowed_levels(cells, n_cells)

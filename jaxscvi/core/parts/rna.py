@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
@@ -17,9 +18,9 @@ from jaxscvi.core.parts.libraries import Library, library_prior
 from jaxscvi.core.parts.modality import Distributions, Draws, Modality
 from jaxscvi.core.posterior import Posterior
 
-# Training starts from mild overdispersion and an almost closed gate.
-INITIAL_LOG_THETA = 1.5
-INITIAL_GATE_LOGIT = -5.0
+INITIAL_GATE_LOGIT = -5.0  # Training starts from an almost closed gate.
+# What the decoder sees of `z`, for each `latent_distribution`.
+LATENT_SPACES: dict[str, Callable[[Array], Array]] = {"normal": jnp.asarray, "ln": nn.softmax}
 
 
 class Decoded(NamedTuple):
@@ -36,10 +37,11 @@ class RNA(Modality):
     scaling: Callable[[Cells, Context, Library], Array]
     input_dropout_rate: float
     library: Library
-    decoder: Callable[[Array, Array, bool], tuple[Array, Array]]
+    latent_space: Callable[[Array], Array]
+    decoder: Callable[[Array, Array, bool], tuple[Array, ...]]
     rho_offsets: GeneOffsets
     gate: Callable[[Array, Context], Array]
-    dispersion: Callable[[Context], Array]
+    dispersion: Callable[..., Array]
     likelihood: Callable[[Decoded, Array], dist.Distribution]
 
     def observed(self, cells: Cells) -> Array | None:
@@ -75,10 +77,12 @@ class RNA(Modality):
         Dividing the library by it instead spares the gradient two passes over the genes.
         """
         covariates, speeds = context.covariates, context.learning_speeds
-        logits, gate_logits = self.decoder(z, covariates * speeds, context.train)
+        state, seen = self.latent_space(z), context.network_covariates
+        logits, gate_logits, *more = self.decoder(state, seen, context.train)
         logits += self.rho_offsets(covariates, speeds, context.statistics["log_shares"])
         rho, denominator = self.library.expression(context.adapt("rho", logits))
-        return Decoded(rho, self.dispersion(context), self.gate(gate_logits, context)), denominator
+        theta = self.dispersion(context, *more)
+        return Decoded(rho, theta, self.gate(gate_logits, context)), denominator
 
 
 def standardised_logs(cells: Cells, context: Context, library: Library) -> Array:
@@ -101,18 +105,3 @@ def gate(offsets: GeneOffsets, logits: Array, context: Context) -> Array:
     """The logits of a forced zero: the decoder's, plus the effects of the covariates."""
     logits += offsets(context.covariates, context.learning_speeds, INITIAL_GATE_LOGIT)
     return context.adapt("gate", logits)
-
-
-def dispersion_by_gene(offsets: GeneOffsets, context: Context) -> Array:
-    """`theta`, of shape (1, genes)."""
-    return jnp.exp(offsets(jnp.ones((1, 1)), context.learning_speeds, INITIAL_LOG_THETA))
-
-
-def dispersion_by_batch(offsets: GeneOffsets, context: Context) -> Array:
-    """The `theta` of each cell's batch, of shape (cells, genes)."""
-    batches = context.covariates[:, : context.n_batches]
-    log_theta = offsets(batches, context.learning_speeds, INITIAL_LOG_THETA)
-    return jnp.exp(context.adapt("theta", log_theta))
-
-
-DISPERSIONS = {"gene": dispersion_by_gene, "gene-batch": dispersion_by_batch}

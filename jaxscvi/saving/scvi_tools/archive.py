@@ -17,7 +17,7 @@ MAX_BYTES = 4 * 2**30
 
 
 class _Ignored:
-    """Stands for the pandas tables of the training history, and is the base of the others."""
+    """Stands for what is not read, such as the tables of the history. It is the others' base."""
 
     def __init__(self, *arguments: Any) -> None:
         self.arguments = arguments
@@ -31,6 +31,11 @@ class _Dict(dict):
         pass
 
     def __setstate__(self, state: Any) -> None:
+        pass
+
+
+class _List(list):
+    def __init__(self, *_: Any) -> None:
         pass
 
 
@@ -50,24 +55,12 @@ class _Bytes(_Ignored):
     pass
 
 
-_IGNORED = {
-    "builtins": "dict slice",
-    "functools": "partial",
-    "numpy": "dtype ndarray",
-    "pandas": "DataFrame Index RangeIndex Series StringDtype",
-    "pandas._libs.arrays": "__pyx_unpickle_NDArrayBacked",
-    "pandas._libs.internals": "_unpickle_block",
-    "pandas.arrays": "ArrowStringArray StringArray",
-    "pandas.core.frame": "DataFrame",
-    "pandas.core.indexes.base": "Index _new_Index",
-    "pandas.core.indexes.numeric": "Int64Index",
-    "pandas.core.indexes.range": "RangeIndex",
-    "pandas.core.internals.blocks": "new_block",
-    "pandas.core.internals.managers": "BlockManager SingleBlockManager",
-    "pyarrow.lib": "_restore_array py_buffer type_for_alias",
-}
+# Their releases name their classes in many ways. None is imported.
+_IGNORED_PACKAGES = ("numpy", "pandas", "pyarrow", "torch")
 _ALLOWED: dict[tuple[str, str], Any] = {
-    **{(module, name): _Ignored for module, names in _IGNORED.items() for name in names.split()},
+    **{("builtins", name): _Ignored for name in ("bytearray", "dict", "set", "slice")},
+    ("builtins", "list"): _List,
+    ("functools", "partial"): _Ignored,
     ("builtins", "bytes"): _Bytes,
     ("_codecs", "encode"): _Bytes,
     ("collections", "OrderedDict"): _Dict,
@@ -75,6 +68,7 @@ _ALLOWED: dict[tuple[str, str], Any] = {
     ("numpy._core.multiarray", "_reconstruct"): _Array,
     ("numpy._core.multiarray", "scalar"): _Scalar,
     ("torch._utils", "_rebuild_tensor_v2"): _Tensor,
+    ("scvi.utils._attrdict", "attrdict"): _Dict,
     ("torch", "FloatStorage"): "<f4",
     ("torch", "DoubleStorage"): "<f8",
     ("torch", "HalfStorage"): "<f2",
@@ -90,9 +84,9 @@ class _Refused(Exception):
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         key = (_RENAMED.get(module, module), name)
-        if key not in _ALLOWED:
+        if key not in _ALLOWED and module.split(".")[0] not in _IGNORED_PACKAGES:
             raise _Refused(f"it names {module}.{name}, which is not on the allow-list")
-        return _ALLOWED[key]
+        return _ALLOWED.get(key, _Ignored)
 
     def persistent_load(self, identity: Any) -> Any:
         return identity

@@ -2,7 +2,10 @@
 
 from typing import Any
 
+import numpy as np
+
 from jaxscvi import core
+from jaxscvi.core.config import CLASSIFIER_OPTIONS, classifier_of
 from jaxscvi.data.columns import label_of
 from jaxscvi.data.fields import Fields
 from jaxscvi.data.schema import Schema
@@ -20,16 +23,14 @@ _SHARED = {
     "encode_covariates": False,
     "linear_classifier": False,
     "log_variational": True,
+    "latent_distribution": "normal",
+    "deeply_inject_covariates": True,
 }
-_IMPLEMENTED = {
-    "gene_likelihood": ("zinb", "nb", "poisson"),
-    "dispersion": ("gene", "gene-batch"),
-    "latent_distribution": ("normal",),
-    "batch_representation": ("one-hot",),
-}
+_TRANSLATED = {"use_observed_lib_size", "classifier_parameters", "batch_embedding_kwargs"}
 # The weights show these, or they do not touch the model.
-_HARMLESS = {"use_observed_lib_size", "deeply_inject_covariates", "y_prior"}
+_HARMLESS = {"batch_representation", "y_prior", "labels_groups", "use_labels_groups"}
 _HARMLESS |= {"extra_payload_autotune", "registry", "datamodule"}
+BATCH_EMBEDDING = "_embeddings_dict.batch.weight"
 
 
 def read(saved: dict[str, Any]) -> tuple[Schema, core.Config]:
@@ -45,33 +46,60 @@ def read(saved: dict[str, Any]) -> tuple[Schema, core.Config]:
         options |= group
     for name, value in options.items():
         unset = value is None or (isinstance(value, dict) and not value)
-        if name in _IMPLEMENTED:
-            if value not in _IMPLEMENTED[name]:
-                raise NotImplementedError(f"{name}={value!r}")
-        elif not (name in _SHARED or name in _HARMLESS or unset):
+        if not (name in {*_SHARED, *_TRANSLATED, *_HARMLESS} or unset):
             raise NotImplementedError(f"the setting {name}")
+    for name in {*(options.get("batch_embedding_kwargs") or ())} - {"embedding_dim"}:
+        raise NotImplementedError(f"the setting {name} in batch_embedding_kwargs")
 
-    schema = _schema(registry, saved["var_names"])
+    tensors, schema = saved["model_state_dict"], _schema(saved, options)
+    library = "observed" if options.get("use_observed_lib_size", True) else "latent"
+    shared = {name: options.get(name, default) for name, default in _SHARED.items()}
     return schema, core.Config(
         **schema.sizes,
-        **{name: options.get(name, default) for name, default in _SHARED.items()},
+        **shared | _classifier(options),
         input_dropout_rate=0.0,
-        library="observed" if options.get("use_observed_lib_size", True) else "latent",
+        library="size_factor" if schema.fields.size_factor_key else library,
+        batch_embedding_dim=tensors[BATCH_EMBEDDING].shape[1]
+        if BATCH_EMBEDDING in tensors
+        else None,
         n_labels=len(schema.labels),
         scvi_tools_encoder=True,
     )
 
 
-def _schema(registry: dict[str, Any], genes: Any) -> Schema:
-    setup = registry["setup_args"]
-    if setup.get("size_factor_key"):
-        raise NotImplementedError("size_factor_key, which scvi-tools decodes with a softplus")
+def split(saved: dict[str, Any]) -> np.ndarray | None:
+    """The `Split.roles` of the cells that the model was trained with, if the file has them."""
+    parts = [saved["attr_dict"].get(f"{name}_indices_") for name in ("train", "validation", "test")]
+    parts = [np.asarray(x if isinstance(x, np.ndarray | list) else [], int) for x in parts]
+    order = np.argsort(rows := np.concatenate(parts))
+    if not len(rows) or not np.array_equal(rows[order], np.arange(len(rows))):
+        return None
+    return np.repeat(np.arange(3, dtype=np.int8), list(map(len, parts)))[order]
+
+
+def _classifier(options: dict[str, Any]) -> dict[str, Any]:
+    given = dict(options.get("classifier_parameters") or {})
+    given.pop("logits", None)  # The probabilities are the same either way.
+    for name in {*given} - {*CLASSIFIER_OPTIONS}:
+        raise NotImplementedError(f"the setting {name} in classifier_parameters")
+    return classifier_of(options.get("linear_classifier", False), given)
+
+
+def _schema(saved: dict[str, Any], options: dict[str, Any]) -> Schema:
+    registry = saved["attr_dict"]["registry_"]
+    # A model that was converted from before version 0.15 names the columns that it made up.
+    setup = registry["setup_args"].items()
+    setup = {name: x for name, x in setup if not str(x).startswith(("_scvi_batch", "_scvi_labels"))}
     states = {name: found["state_registry"] for name, found in registry["field_registries"].items()}
-    categorical, continuous = states["extra_categorical_covs"], states["extra_continuous_covs"]
+    categorical, continuous = (
+        states.get(f"extra_{k}_covs", {}) for k in ("categorical", "continuous")
+    )
     fields = Fields(
         layer=setup.get("layer"),
         batch_key=setup.get("batch_key"),
         labels_key=setup.get("labels_key"),
+        size_factor_key=setup.get("size_factor_key"),
+        check_counts=options.get("gene_likelihood") != "normal",
         categorical_covariate_keys=categorical.get("field_keys"),
         continuous_covariate_keys=continuous.get("columns"),
         unlabeled_category=label_of(setup.get("unlabeled_category", "Unknown")),
@@ -79,11 +107,14 @@ def _schema(registry: dict[str, Any], genes: Any) -> Schema:
     levels = {key: categorical["mappings"][key] for key in fields.categorical_covariate_keys}
     if fields.batch_key is not None:
         levels[fields.batch_key] = states["batch"]["categorical_mapping"]
-    labels = states["labels"]["categorical_mapping"] if registry["model_name"] == "SCANVI" else []
+    labels = [label_of(name) for name in states["labels"]["categorical_mapping"]]
+    # The unlabelled category comes last, and the classifier seldom has an output for it.
+    n_labels = np.size(saved["model_state_dict"].get("y_prior", ()))
     return Schema(
         fields,
-        [str(gene) for gene in genes],
+        [str(gene) for gene in saved["var_names"]],
         {key: [label_of(level) for level in found] for key, found in levels.items()},
         {key: [0.0, 1.0] for key in fields.continuous_covariate_keys},
-        [name for name in map(label_of, labels) if name != fields.unlabeled_category],
+        sorted(labels, key=fields.unlabeled_category.__eq__)[:n_labels],
+        dispersion_labels=labels if options.get("dispersion") == "gene-label" else [],
     )

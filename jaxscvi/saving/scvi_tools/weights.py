@@ -1,15 +1,17 @@
 """From scvi-tools' tensors to the variables of `core.VAE`."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from flax.traverse_util import unflatten_dict
 
 from jaxscvi import core
 from jaxscvi.core.parts.decoder import GATE_SPEED
+from jaxscvi.core.parts.dispersions import INITIAL_LOG_THETA
 from jaxscvi.core.parts.networks import COVARIATE_SPEED
-from jaxscvi.core.parts.rna import INITIAL_GATE_LOGIT, INITIAL_LOG_THETA
+from jaxscvi.core.parts.rna import INITIAL_GATE_LOGIT
+from jaxscvi.saving.scvi_tools.settings import BATCH_EMBEDDING
 
 # scvi-tools saves these whether or not the model uses them.
 _SPARE = ("l_encoder.", "decoder.px_r_decoder.", "decoder.px_dropout_decoder.", "px_r", "pyro_")
@@ -30,25 +32,41 @@ def convert(config: core.Config, tensors: dict[str, Any]) -> core.Variables:
     return unflatten_dict(arrays, sep="/")
 
 
+class _Places(NamedTuple):
+    """Where the covariates of their first layer, and of their later ones, lie among ours."""
+
+    first: np.ndarray
+    later: np.ndarray
+    width: int
+
+
+def _covariate_places(config: core.Config) -> _Places:
+    """Theirs start with the numbers, in the first layer alone, and skip a category of one level."""
+    n_embedded = config.batch_embedding_dim or 0
+    levels = np.array(config.n_categories if n_embedded else config.levels, int)
+    one_hot = n_embedded + np.flatnonzero(np.repeat(levels > 1, levels))
+    continuous = n_embedded + levels.sum() + np.arange(config.n_continuous)
+    first = np.concatenate([continuous, np.arange(n_embedded), one_hot])
+    return _Places(first, one_hot, n_embedded + levels.sum() + config.n_continuous)
+
+
 class _Converter:
     def __init__(self, config: core.Config, tensors: dict[str, Any]) -> None:
         self.config, self.tensors = config, tensors
         self.arrays: dict[str, Any] = {}
+        self.places = _covariate_places(config)
 
     def encoder(self) -> None:
         config = self.config
-        inputs = (config.n_genes, config.levels if config.encode_covariates else None)
-        n_continuous = config.n_continuous * config.encode_covariates
-        self._gaussian("z_encoder", "encoder", "encoder/z", config, *inputs, n_continuous)
+        inputs = (config.n_genes, self.places if config.encode_covariates else None)
+        self._gaussian("z_encoder", "encoder", "encoder/z", config, *inputs)
         if config.library == "latent":
             shallow = replace(config, n_layers=1)
-            self._gaussian(
-                "l_encoder", "encoder", "encoder/library", shallow, *inputs, n_continuous
-            )
+            self._gaussian("l_encoder", "encoder", "encoder/library", shallow, *inputs)
 
     def decoder(self) -> None:
         config, arrays = self.config, self.arrays
-        inputs = (config.n_latent, config.levels, config.n_continuous)
+        inputs = (config.n_latent, self.places)
         self._hidden("decoder.px_decoder", "decoder", "decoder/hidden", config, *inputs)
         heads = {"rho": ("px_scale_decoder.0", 1.0, 0.0)}
         if config.gene_likelihood == "zinb":
@@ -59,18 +77,29 @@ class _Converter:
             arrays[f"params/{head}_offsets/bias"] = bias - baseline
             arrays[f"params/{head}_offsets/kernel"] = np.zeros((config.n_covariates, len(bias)))
         if config.gene_likelihood != "poisson":
-            by_batch = self.tensors.pop("px_r").reshape(config.n_genes, -1).T
-            arrays["params/log_theta/kernel"] = by_batch - INITIAL_LOG_THETA
-            arrays["params/log_theta/bias"] = np.zeros(config.n_genes)
+            self._dispersion()
+
+    def _dispersion(self) -> None:
+        config, arrays = self.config, self.arrays
+        if config.dispersion == "gene-cell":
+            kernel, log_theta = self._linear("decoder.px_r_decoder")
+            arrays["params/decoder/theta/kernel"], log_theta = kernel / GATE_SPEED, log_theta[None]
+        else:
+            log_theta = self.tensors.pop("px_r").reshape(config.n_genes, -1).T
+        if config.dispersion == "gene-label":
+            arrays["params/log_theta/by_label"], log_theta = log_theta, 0 * log_theta[:1]
+        arrays["params/log_theta/kernel"] = log_theta - INITIAL_LOG_THETA
+        arrays["params/log_theta/bias"] = np.zeros(config.n_genes)
 
     def labels(self) -> None:
-        config = self.config
-        inputs = (config, config.n_latent, (config.n_labels,), 0)
+        config = replace(self.config, deeply_inject_covariates=True)
+        labels = np.arange(config.n_labels)
+        inputs = (config, config.n_latent, _Places(labels, labels, len(labels)))
         self._gaussian("encoder_z2_z1", "encoder", "labels/u_given_z", *inputs)
         self._gaussian("decoder_z1_z2", "decoder", "labels/z_given_u", *inputs)
         if not config.linear_classifier:
             hidden = ("classifier.classifier.0", "encoder", "labels/classifier_hidden")
-            self._hidden(*hidden, config, config.n_latent, None, 0)
+            self._hidden(*hidden, config.for_classifier(), config.n_latent, None)
         head = self._linear(f"classifier.classifier.{int(not config.linear_classifier)}")
         self._dense("labels/classifier_head", *head)
         self.arrays["statistics/labels/shares"] = self.tensors.pop("y_prior").ravel()
@@ -89,6 +118,9 @@ class _Converter:
             "log_shares": np.zeros((config.n_batches, config.n_genes)),
             "covariate_gains": np.ones(config.n_covariates),
         }
+        if config.batch_embedding_dim:
+            found["batch_patterns"] = table = self.tensors.pop(BATCH_EMBEDDING)
+            self.arrays["params/batch_embedding/table"] = np.zeros_like(table)
         self.arrays |= {f"statistics/{name}": value for name, value in found.items()}
 
     def _linear(self, theirs: str) -> tuple[np.ndarray, np.ndarray]:
@@ -109,15 +141,15 @@ class _Converter:
         ours: str,
         config: core.Config,
         n_inputs: int,
-        levels: tuple[int, ...] | None,
-        n_continuous: int,
+        places: _Places | None,
     ) -> None:
         for i in range(config.n_layers):
             layer = f"{theirs}.fc_layers.Layer {i}"
             kernel, bias = self._linear(f"{layer}.0")
             kernel, extra = np.split(kernel, [config.n_hidden if i else n_inputs])
-            if levels is not None:
-                rows = _covariate_rows(extra, levels, n_continuous, first_layer=i == 0)
+            if places is not None and (i == 0 or config.deeply_inject_covariates):
+                rows = np.zeros((places.width, config.n_hidden))
+                rows[places.later if i else places.first] = extra
                 self.arrays[f"params/{ours}/covariates_{i}"] = rows / COVARIATE_SPEED
             elif len(extra):
                 raise NotImplementedError(f"the inputs of {layer}")
@@ -135,16 +167,3 @@ class _Converter:
             if config.use_layer_norm in (network, "both"):
                 self.arrays[f"params/{ours}/layer_norm_{i}/scale"] = np.ones_like(bias)
                 self.arrays[f"params/{ours}/layer_norm_{i}/bias"] = np.zeros_like(bias)
-
-
-def _covariate_rows(
-    theirs: np.ndarray, levels: tuple[int, ...], n_continuous: int, first_layer: bool
-) -> np.ndarray:
-    """Theirs start with the numbers, in the first layer alone, and skip a category of one level."""
-    ours = np.zeros((sum(levels) + n_continuous, theirs.shape[1]))
-    places = np.flatnonzero(np.repeat(np.array(levels) > 1, levels))
-    if first_layer:
-        places = np.concatenate([sum(levels) + np.arange(n_continuous), places])
-    if first_layer or len(theirs):  # Later layers have none if deeply_inject_covariates is off.
-        ours[places] = theirs
-    return ours
