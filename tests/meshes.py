@@ -109,6 +109,12 @@ def make_mesh():
     alone = wrapped()
     check()
     np.testing.assert_allclose(wrapped(devices=mesh), alone, atol=2e-3)
+    np.testing.assert_allclose(wrapped(accelerator="cpu", devices=4), alone, atol=2e-3)
+    moved = SCVI(adata, batch_key="batch")
+    moved.to_device("cpu:2")
+    moved.train(2, enable_progress_bar=False)
+    assert jax.tree.leaves(moved.variables)[0].devices() == {moved.device} == {jax.devices()[2]}
+    np.testing.assert_allclose(moved.get_latent_representation(), alone, atol=2e-3)
     with jax.set_mesh(mesh):
         check()
         np.testing.assert_allclose(wrapped(devices=mesh), alone, atol=2e-3)

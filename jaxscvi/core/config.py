@@ -89,6 +89,8 @@ class Config:
     scvi_tools_encoder
         Use the encoder of scvi-tools' saved models. Its input is not scaled for depth, its latent
         library has a network of its own, and size factors go with a softplus.
+    var_activation
+        What makes the posterior's variance positive: "exp" or "softplus".
     log_variational
         False gives the encoder the counts as they are.
     """
@@ -127,6 +129,7 @@ class Config:
     classifier_options: tuple[tuple[str, Any], ...] = ()
     unfrozen: tuple[str, ...] = ()
     uses_query_labels: bool = False
+    var_activation: str = "exp"
 
     def __post_init__(self) -> None:
         for name in ("n_categories", "unfrozen"):  # `jit` needs to hash them.
@@ -148,6 +151,7 @@ class Config:
         if self.dispersion == "gene-label" and (self.n_labels or not self.n_dispersion_labels):
             raise ValueError('dispersion="gene-label" needs an SCVI with a labels_key.')
         require_choice("latent_distribution", self.latent_distribution, ("normal", "ln"))
+        require_choice("var_activation", self.var_activation, ("exp", "softplus"))
         for part in self.unfrozen:
             require_choice("part to unfreeze", part, [*UNFROZEN_PATHS, "dropout"])
         for name, _ in self.classifier_options:

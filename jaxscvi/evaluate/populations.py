@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
-from scipy.stats import rankdata
 
 from jaxscvi import core
 from jaxscvi.compiler.programs import Program
@@ -76,7 +75,7 @@ def _log_sums(
 def gene_correlations(cells: Evaluator, key: np.ndarray, n_samples: int, by_rank: bool) -> Any:
     """Between draws of each cell's expression before it is counted: shape (genes, genes)."""
     genes, advice = np.arange(cells.vae.config.n_genes), "Use fewer indices or n_samples."
-    device.require_memory((len(cells.rows) * n_samples + len(genes), len(genes)), 20, advice)
+    device.require_memory((len(cells.rows) * n_samples + len(genes), len(genes)), 12, advice)
     rho = cells.draws(core.expression, key, genes, n_samples, return_mean=False)
     theta, rng = (
         cells.collect(core.likelihood_parameters)["dispersions"],
@@ -86,5 +85,6 @@ def gene_correlations(cells: Evaluator, key: np.ndarray, n_samples: int, by_rank
         rho *= rng.standard_gamma(theta[:, None], rho.shape, rho.dtype) / theta[:, None]
     by_gene = np.ascontiguousarray(rho.reshape(-1, len(genes)).T)
     for values in by_gene if by_rank else ():
-        values[:] = rankdata(values)
-    return np.corrcoef(by_gene)
+        values += 1e-30 * rng.random(len(values), values.dtype)  # Draws that underflowed would tie.
+        values[values.argsort()] = np.arange(len(values))
+    return np.corrcoef(by_gene, dtype=by_gene.dtype)

@@ -149,8 +149,10 @@ def _uses_labels(
         asked = trains_classifier
         n_labelled = given_labels(query.obs, schema.fields).isin(schema.labels).sum()
         if n_labelled and not asked:
-            message = "%d of the query's cells have labels, which are not used. To train on them, "
-            logger.warning(f"{message}as scvi-tools does, pass use_labels=True.", n_labelled)
+            logger.warning(
+                f"The labels of {n_labelled:,} query cells are not used. Pass use_labels=True to "
+                "train on them, as scvi-tools does, or False to keep them for scoring."
+            )
     if asked:
         label_codes(query.obs, schema.fields, schema.labels)  # It refuses a label that is new.
     return bool(asked)

@@ -1,5 +1,6 @@
 """A model's fields and labels, laid out as scvi-tools shows them."""
 
+from operator import is_
 from os import PathLike
 from pathlib import Path
 from pprint import pformat
@@ -27,8 +28,8 @@ REGISTRY_KEYS = SimpleNamespace(
     CAT_COVS_KEY="extra_categorical_covs",
     CONT_COVS_KEY="extra_continuous_covs",
 )
-_SETUP_ARGUMENTS = ("layer", "batch_key", "labels_key", "size_factor_key")
-_SETUP_ARGUMENTS += ("categorical_covariate_keys", "continuous_covariate_keys")  # type: ignore[assignment]
+_SETUP_ARGUMENTS = ["layer", "batch_key", "labels_key", "size_factor_key"]
+_SETUP_ARGUMENTS += ["categorical_covariate_keys", "continuous_covariate_keys"]
 
 
 class Entries(dict):
@@ -101,12 +102,11 @@ class Manager:
     def view_registry(self, hide_state_registries: bool = False) -> None:
         """Print the fields, the sizes and, unless they are hidden, the labels in their order."""
         tables = {"Set up with": self.registry["setup_args"], "Sizes": self.summary_stats}
-        if not hide_state_registries:
-            tables["Labels, in the order of their codes"] = self._contents.schema.levels | (
-                {key: list(self.get_state_registry("labels").categorical_mapping)}
-                if (key := self._contents.schema.fields.labels_key)
-                else {}
-            )
+        levels = dict(self._contents.schema.levels)
+        if (labels := self.get_state_registry("labels")).original_key:
+            levels[labels.original_key] = list(labels.categorical_mapping)
+        if levels and not hide_state_registries:
+            tables["Labels, in the order of their codes"] = levels
         for title, table in tables.items():
             _show(title, table)
 
@@ -132,9 +132,14 @@ def _show(title: str, table: dict[str, Any]) -> None:
 class Registry(State):
     """The methods by which scripts look at how a model was set up."""
 
+    _manager: Manager | None = None  # Scripts ask it for one label at a time.
+
     def get_anndata_manager(self, adata: Data | None = None) -> Manager:
         """The model's fields and labels, with these data or else its own."""
-        return Manager(self.contents, self.adata if adata is None else as_source(adata))
+        source, last = self.adata if adata is None else as_source(adata), self._manager
+        if not (last and last.adata is source and all(map(is_, last._contents, self.contents))):
+            self._manager = last = Manager(self.contents, source)
+        return last
 
     @property
     def adata_manager(self) -> Manager:

@@ -110,7 +110,7 @@ class SCANVI(BaseModel):
         **options
             Those of `SCVI`. As in scvi-tools, the trained model's stand, with a warning.
         """
-        variables = scvi_model.variables
+        variables = scvi_model.contents.variables
         if scvi_model.kind != "SCVI" or scvi_model.vae.config.earlier_levels:
             raise ValueError("from_scvi_model takes an SCVI with no labels and no mapped query.")
         if adata is not None:
@@ -122,6 +122,9 @@ class SCANVI(BaseModel):
         contents, own = _with_labels(scvi_model, labels_key, unlabeled_category, classifier)
         contents = contents._replace(seed=settings.seed_for(seed, contents.seed))
         model = cls.from_contents(contents, own.source, own.data)
+        if variables is None:
+            logger.warning("The SCVI is not trained, so the SCANVI starts from scratch.")
+            return model
         statistics = {"labels": model._label_statistics()}
         model._variables = core.extend_variables(model.vae, model._key, variables, statistics)
         return model

@@ -27,6 +27,7 @@ from jaxscvi.model.attached import Attached, encode
 from jaxscvi.model.base import BaseModel
 from jaxscvi.saving.saved_model import Contents
 from jaxscvi.support.messages import require_choice, those_named_by
+from jaxscvi.support.scvi_tools_names import activation_name
 from jaxscvi.support.settings import settings
 
 
@@ -61,7 +62,7 @@ class SCVI(BaseModel):
         The networks. See `jaxscvi.core.Config`.
     gene_likelihood, dispersion, use_batch_norm, use_layer_norm, encode_covariates
         The model's options. See `jaxscvi.core.Config`.
-    latent_distribution, deeply_inject_covariates, log_variational
+    latent_distribution, deeply_inject_covariates, log_variational, var_activation
         Likewise.
     batch_representation, embedding_dim
         "embedding" shows the networks each batch as a few learned numbers, by default 5.
@@ -117,6 +118,7 @@ class SCVI(BaseModel):
         latent_distribution: str = core.Config.latent_distribution,
         deeply_inject_covariates: bool = True,
         log_variational: bool = True,
+        var_activation: Any = "exp",
         batch_representation: str = "one-hot",
         embedding_dim: int | None = None,
         encoder: nn.Module | None = None,
@@ -127,7 +129,7 @@ class SCVI(BaseModel):
         modalities: Sequence[core.Modality] = (),
         seed: int | None = None,
     ) -> None:
-        options = dict(locals())
+        options = locals() | {"var_activation": activation_name(var_activation)}
         if cells is not None or genes is not None:
             if isinstance(adata, Source):
                 raise TypeError("cells and genes go with paths. Use adata[cells, genes] instead.")
@@ -228,7 +230,9 @@ def _with_preset(options: dict[str, Any], n_cells: int, schema: Schema) -> dict[
     has_own_part = any(options[part] is not None for part in ("encoder", "decoder", "prior"))
     name = options["preset"] or ("paper" if has_own_part else "integration")
     require_choice("preset", name, presets)
-    preset = presets[name] | ({} if options["prior"] is None else {"n_components": 0})
+    # A mixture's components lie far apart, where the softmax of a logistic normal is flat.
+    takes_mixture = options["prior"] is None and options["latent_distribution"] != "ln"
+    preset = presets[name] | ({} if takes_mixture else {"n_components": 0})
     given = those_named_by(core.Config, **options)
     return preset | {option: value for option, value in given.items() if value is not None}
 

@@ -157,8 +157,9 @@ class Training(State):
     def _keep(self, variables: core.Variables, history: list[Record]) -> None:
         self._variables, self._history = variables, history
         self._require_data().batches_checked = True
-        if not self.vae.config.reference_is_frozen:  # The limit was for earlier weights.
+        if not self.vae.config.reference_is_frozen:  # These were true of the earlier weights.
             self.schema = replace(self.schema, novelty_limit=None)
+            self.schema.long_trained &= not self.vae.config.earlier_levels
         if history or self._stage is Stage.NEW:
             self._stage = Stage.TRAINED
 

@@ -59,6 +59,10 @@ def require_named_batches(evaluator: Evaluator, schema: Schema) -> None:
     batch = evaluator.covariates.batch
     # Without a batch's gene shares, which scvi-tools does not save, the model may be what is off.
     known = np.ptp(known_log_shares(evaluator.vae.config, evaluator.variables), axis=1)[batch] > 0
+    if (config := evaluator.vae.config).earlier_levels and not config.reference_is_frozen:
+        known &= (
+            batch >= config.earlier_levels[-1][0]
+        )  # So it may if it has since left them behind.
     evaluator, batch = evaluator.on(evaluator.rows[known]), batch[known]
     found = departures(evaluator, batch, by_shares_first=True).to_dict()
     # A query may have trained only briefly, however long its reference did.

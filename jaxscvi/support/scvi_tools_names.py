@@ -63,7 +63,7 @@ _DEVICE: Rules = {"use_gpu": Renamed("accelerator", {True: "gpu", False: "cpu", 
 _MODEL = {
     **_DATA,
     **_harmless("extra_payload_autotune labels_groups"),
-    **_refused("var_activation extra_encoder_kwargs extra_decoder_kwargs", _OWN_PARTS, {}),
+    **_refused("extra_encoder_kwargs extra_decoder_kwargs", _OWN_PARTS, {}),
     **_refused("use_labels_groups", "Labels have no groups. Leave it out.", False),
     **_refused("y_prior", "Labels are equally likely. To weigh them, pass n_samples_per_label."),
     "batch_embedding_kwargs": Unpacked(),
@@ -205,3 +205,11 @@ def no_member(module: str, name: str) -> AttributeError:
     if name in MEMBERS[module]:
         return AttributeError(f"{module} has no {name}. {MEMBERS[module][name]}")
     return AttributeError(f"module {module!r} has no attribute {name!r}")
+
+
+def activation_name(activation: Any) -> str:
+    """The `var_activation` that a name, or a function or module of torch or JAX, stands for."""
+    if activation is None or isinstance(activation, str):
+        return activation or "exp"
+    name = getattr(activation, "__name__", type(activation).__name__).lower()
+    return name if (beta := getattr(activation, "beta", 1)) == 1 else f"{name} with beta={beta}"

@@ -15,6 +15,12 @@ from jaxscvi.core.parts.libraries import Library
 from jaxscvi.core.parts.networks import LEAST_VARIANCE, HiddenLayers, Network
 from jaxscvi.core.posterior import Posterior
 
+# The log-variance that each `var_activation` makes of a network's output.
+_LOG_VARIANCES: dict[str, Callable[[Array], Array]] = {
+    "exp": jnp.asarray,
+    "softplus": lambda out: jnp.log(nn.softplus(jnp.maximum(out, -30))),
+}
+
 
 @dataclass(frozen=True)
 class Inference:
@@ -56,7 +62,7 @@ class Encoder(nn.Module):
         out = nn.Dense(2 * (config.n_latent + 1), kernel_init=fan_in_uniform(0.3), name="head")(h)
         mean, log_variance = jnp.split(out, 2, axis=-1)
         # A posterior that starts narrow lets the decoder find a use for z at once.
-        return mean, log_variance - 2
+        return mean, _LOG_VARIANCES[config.var_activation](log_variance - 2)
 
 
 class ScviToolsEncoder(nn.Module):
@@ -75,4 +81,5 @@ class ScviToolsEncoder(nn.Module):
             library = network(features, seen, train)
         halves = zip(jnp.split(z, 2, axis=1), jnp.split(library, 2, axis=1), strict=True)
         mean, log_variance = map(jnp.hstack, halves)
+        log_variance = _LOG_VARIANCES[config.var_activation](log_variance)
         return mean, jnp.logaddexp(log_variance, jnp.log(LEAST_VARIANCE))

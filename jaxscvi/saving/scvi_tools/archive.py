@@ -39,6 +39,13 @@ class _List(list):
         pass
 
 
+class Softplus(_Ignored):
+    """Stands for torch's module and for its function, as a `var_activation`."""
+
+    def __setstate__(self, state: Any) -> None:
+        self.beta = state["beta"]
+
+
 class _Array(_Ignored):
     pass
 
@@ -69,6 +76,8 @@ _ALLOWED: dict[tuple[str, str], Any] = {
     ("numpy._core.multiarray", "scalar"): _Scalar,
     ("torch._utils", "_rebuild_tensor_v2"): _Tensor,
     ("scvi.utils._attrdict", "attrdict"): _Dict,
+    ("torch.nn.modules.activation", "Softplus"): Softplus,
+    ("torch._C._nn", "softplus"): Softplus(),
     ("torch", "FloatStorage"): "<f4",
     ("torch", "DoubleStorage"): "<f8",
     ("torch", "HalfStorage"): "<f2",

@@ -6,9 +6,11 @@ import numpy as np
 
 from jaxscvi import core
 from jaxscvi.core.config import CLASSIFIER_OPTIONS, classifier_of
+from jaxscvi.core.recipe import default_covariate_rank
 from jaxscvi.data.columns import label_of
 from jaxscvi.data.fields import Fields
 from jaxscvi.data.schema import Schema
+from jaxscvi.support.scvi_tools_names import activation_name
 
 # Settings that keep their name here, with scvi-tools' defaults.
 _SHARED = {
@@ -27,6 +29,7 @@ _SHARED = {
     "deeply_inject_covariates": True,
 }
 _TRANSLATED = {"use_observed_lib_size", "classifier_parameters", "batch_embedding_kwargs"}
+_TRANSLATED |= {"var_activation"}
 # The weights show these, or they do not touch the model.
 _HARMLESS = {"batch_representation", "y_prior", "labels_groups", "use_labels_groups"}
 _HARMLESS |= {"extra_payload_autotune", "registry", "datamodule"}
@@ -51,12 +54,19 @@ def read(saved: dict[str, Any]) -> tuple[Schema, core.Config]:
     for name in {*(options.get("batch_embedding_kwargs") or ())} - {"embedding_dim"}:
         raise NotImplementedError(f"the setting {name} in batch_embedding_kwargs")
 
+    if (activation := activation_name(options.get("var_activation"))) not in ("exp", "softplus"):
+        raise NotImplementedError("a var_activation other than the plain softplus")
+
     tensors, schema = saved["model_state_dict"], _schema(saved, options)
     library = "observed" if options.get("use_observed_lib_size", True) else "latent"
     shared = {name: options.get(name, default) for name, default in _SHARED.items()}
+    # It changes no output, but keeps thousands of batches cheap. Their dispersions need a row each.
+    rank = default_covariate_rank(sum(map(len, schema.levels.values())))
     return schema, core.Config(
         **schema.sizes,
         **shared | _classifier(options),
+        var_activation=activation,
+        covariate_rank=None if shared["dispersion"] == "gene-batch" else rank,
         input_dropout_rate=0.0,
         library="size_factor" if schema.fields.size_factor_key else library,
         batch_embedding_dim=tensors[BATCH_EMBEDDING].shape[1]

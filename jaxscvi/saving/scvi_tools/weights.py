@@ -75,7 +75,11 @@ class _Converter:
             kernel, bias = self._linear(f"decoder.{theirs}")
             arrays[f"params/decoder/{head}/kernel"] = kernel / speed
             arrays[f"params/{head}_offsets/bias"] = bias - baseline
-            arrays[f"params/{head}_offsets/kernel"] = np.zeros((config.n_covariates, len(bias)))
+            n_rows = config.covariate_rank or config.n_covariates
+            arrays[f"params/{head}_offsets/kernel"] = np.zeros((n_rows, len(bias)))
+            if config.covariate_rank:  # Zeros on both sides of the product could never train.
+                loadings = np.random.default_rng(0).normal(size=(config.n_covariates, n_rows))
+                arrays[f"params/{head}_offsets/loadings"] = loadings
         if config.gene_likelihood != "poisson":
             self._dispersion()
 

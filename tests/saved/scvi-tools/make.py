@@ -41,6 +41,10 @@ SCVI = {
         | {"n_layers": 2, "encode_covariates": True, "dispersion": "gene-cell"},
     ),
     "normal": (BATCH | {"size_factor_key": "size"}, {"gene_likelihood": "normal"}),
+    "many_levels": (
+        BATCH | {"categorical_covariate_keys": ["site", "well"]},
+        {"var_activation": torch.nn.Softplus(), "use_observed_lib_size": False},
+    ),
 }
 SCANVI = {
     "scanvi": (BATCH, {"n_layers": 2, "encode_covariates": True, **LAYER_NORM}),
@@ -65,7 +69,7 @@ obs = pd.DataFrame(
     },
     index=[f"cell{i}" for i in range(60)],
 )
-obs["size"] = rng.uniform(0.5, 2, 60)
+obs["size"], obs["well"] = rng.uniform(0.5, 2, 60), np.arange(60)
 genes = pd.DataFrame(index=[f"gene{i}" for i in range(12)])
 adata = anndata.AnnData(counts, obs, genes, layers={"counts": counts})
 recorded = dict(np.load(HERE / "outputs.npz")) if (HERE / "outputs.npz").exists() else {}
