@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import anndata
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -34,6 +35,31 @@ def test_models_share_a_folder_and_keep_their_data(model, adata, train, tmp_path
         SCVI.load(tmp_path)
     with pytest.raises(ValueError, match="cannot hold a folder"):
         model.save(tmp_path, prefix="../")
+
+
+def test_data_keep_their_values_and_stay_with_a_model_that_is_saved_again(model, adata, tmp_path):
+    adata.obs["flag"] = np.array([False, None] * 300, object)
+    adata.obs["note"] = ["", "a"] * 300
+    SCVI.from_contents(model.contents, adata).save(tmp_path, save_anndata=True)
+    SCVI.load(tmp_path).save(tmp_path, overwrite=True)
+    obs = SCVI.load(tmp_path).adata.obs
+    assert not obs.flag.any() and obs.flag.isna().sum() == 300 and obs.note.iloc[0] == ""
+    shutil.copytree(THEIRS / "deep", tmp_path / "theirs")
+    with pytest.raises(FileExistsError, match="from scvi-tools"):
+        model.save(tmp_path / "theirs")
+
+
+def test_a_query_keeps_its_references_minified_data_but_not_another_querys(model, small, adata):
+    adata.obs["batch"] = "new"
+    first, second = (SCVI.load_query_data(adata, model) for _ in range(2))
+    first.is_trained = True
+    second.variables = jax.tree.map_with_path(
+        lambda path, x: x + 0.1 * ("query_0" in str(path)), second.variables
+    )
+    second.get_cells(small.adata)
+    first.minify_adata()
+    with pytest.raises(ValueError, match="minified by another model"):
+        second.get_cells(first.adata)
 
 
 def test_saving_data_spares_the_users_file_and_refuses_changed_counts(model, adata, tmp_path):

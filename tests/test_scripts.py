@@ -1,5 +1,6 @@
 """What scripts for scvi-tools ask of training, outputs and queries."""
 
+import anndata
 import chex
 import jax
 import numpy as np
@@ -296,6 +297,11 @@ def test_a_prepared_query_is_mapped_as_the_unprepared_one(model, query, form, wr
     prepared = SCVI.load_query_data(write(query), model)
     assert prepared.schema == as_it_was.schema
     chex.assert_trees_all_equal(prepared.get_cells(query), as_it_was.get_cells())
+    joined = anndata.concat([query[:300], query[300:]])[:, ::-1].copy()
+    SCVI.prepare_query_anndata(joined, model)
+    assert SCVI.load_query_data(joined, model).schema == as_it_was.schema
+    joined.obs["batch"] = "batch0"
+    assert list(model.get_cells(joined).measured[0]) == [False] * 10 + [True] * 90
     with pytest.raises(ValueError, match="at least half"):
         SCVI.prepare_query_anndata(query[:, :40].copy(), model)
     with pytest.raises(ValueError, match="the new batch 'new'"):

@@ -149,7 +149,7 @@ class Config:
         dispersions = ("gene", "gene-batch", "gene-label", "gene-cell")
         require_choice("dispersion", self.dispersion, dispersions)
         if self.dispersion == "gene-label" and (self.n_labels or not self.n_dispersion_labels):
-            raise ValueError('dispersion="gene-label" needs an SCVI with a labels_key.')
+            raise ValueError('dispersion="gene-label" needs a labels_key, and is not for SCANVI.')
         require_choice("latent_distribution", self.latent_distribution, ("normal", "ln"))
         require_choice("var_activation", self.var_activation, ("exp", "softplus"))
         for part in self.unfrozen:

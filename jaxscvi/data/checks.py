@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 
+from jaxscvi.data import padding
 from jaxscvi.data.dataset import Dataset
 from jaxscvi.data.features import is_gene
 from jaxscvi.data.files import Source
@@ -12,9 +13,16 @@ from jaxscvi.support.messages import logger, slot, some
 _LEAST_EMPTY_BATCH = 10
 
 
+def panels_in(adata: Source, model_genes: pd.Index) -> Panels:
+    """Which of its genes each cell of `adata` measured, be it joined from files or padded."""
+    recorded = Panels.recorded_in(adata.obs, adata.var)
+    padded = padding.panels_of(adata.obs, adata.var_names, model_genes)
+    return recorded if padded.measured.all() else recorded & padded
+
+
 def genes_to_model(adata: Source) -> np.ndarray:
     """The mask of what a new model can use: the genes that every cell measured."""
-    genes, shared = is_gene(adata.var), Panels.recorded_in(adata.obs, adata.var).shared
+    genes, shared = is_gene(adata.var), panels_in(adata, adata.var_names).shared
     for left_out, reason in ((~genes, "are not genes"), (genes & ~shared, "some inputs lack")):
         if left_out.any():
             message = "The model leaves out %d feature(s) that %s: %s."
@@ -50,6 +58,6 @@ def require_counts(data: Dataset, obs: pd.DataFrame, batch_names: list[str]) -> 
         whose = "the data have" if empty.all() else f"the batch(es) {names} have"
         raise ValueError(
             f"In the model's genes, {whose} no counts at all. If the counts were removed, as in "
-            "scvi-tools' minified data, get the file that has them. If they are in a layer, pass "
-            "that; and if these are no cells, drop them."
+            "minified data, pass those cells on their own, or get the file with counts. If they "
+            "are in a layer, pass that; and if these are no cells, drop them."
         )

@@ -1,7 +1,7 @@
 """Encoded cells on the host or on disk, made dense a few rows at a time."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 from typing import Self
@@ -68,15 +68,6 @@ class Dataset:
         padded = None if self.padded is None else self.padded[rows]
         names, picked = self.names[rows], self.positions(rows)
         return Dataset(counts, covariates, names, facts, panels, padded, picked)
-
-    def without_padding(self, padding: np.ndarray) -> "Dataset":
-        """These cells, with those genes of the mask `padding` that have no counts unmeasured."""
-        padding = padding.copy()
-        for _, counts in self.blocks(np.arange(len(self))) if padding.any() else ():
-            padding[counts.indices] = False
-        if not padding.any():
-            return self
-        return replace(self, panels=self.panels & Panels(np.zeros(len(self), int), ~padding[None]))
 
     @property
     def totals(self) -> np.ndarray:

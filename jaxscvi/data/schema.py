@@ -16,7 +16,6 @@ from jaxscvi.data.counts import pick_columns, read_counts
 from jaxscvi.data.dataset import Dataset
 from jaxscvi.data.fields import Fields, as_list
 from jaxscvi.data.files import Files, Source
-from jaxscvi.data.padding import padded_genes
 from jaxscvi.data.panels import Panels
 from jaxscvi.data.select import match_genes
 from jaxscvi.data.stream import StreamedCounts
@@ -47,6 +46,8 @@ class Schema:
     long_trained: bool = False  # If so, cells that fit poorly are unlike the training cells.
     novelty_limit: float | None = None  # What few of a labelled reference's own cells exceed.
     extra: dict[str, list[str]] = field(default_factory=dict)  # Labels or columns of `Cells.extra`.
+    as_imported: bool = False  # Whether the networks are still those that scvi-tools saved.
+    used_untrained: bool = False  # Whether the user chose to go without training the last query.
     dispersion_labels: list[str] = field(default_factory=list)  # Those with their own dispersion.
 
     @classmethod
@@ -151,7 +152,7 @@ class Schema:
             [*set.intersection(*map(self._optional, candidates))],
         )
         columns = match_genes(genes, adata.var_names, self.genes if may_lack else optional)
-        panels = Panels.recorded_in(obs, adata.var).on_genes(columns)
+        panels = checks.panels_in(adata, genes).on_genes(columns)
         checks.require_most_genes(panels, genes, adata.var_names)
         counts = self._counts(adata, columns, shared)
         data = Dataset.of(counts, covariates, adata.obs_names.copy(), panels)
@@ -161,7 +162,7 @@ class Schema:
         if fields.size_factor_key is not None and size_factor is not None:
             bad = (size_factor < 0) | ((size_factor == 0) & (data.totals > 0))
             refuse_cells(obs, fields.size_factor_key, bad, "not positive")
-        return data.without_padding(genes.isin(padded_genes(adata.var).intersection(optional)))
+        return data
 
     def candidates(self, obs: pd.DataFrame) -> tuple[np.ndarray, list[list[int]]]:
         """A code for each cell's batch label, and for each code the batches that it could mean.

@@ -21,6 +21,8 @@ def cell_positions(selection: Any, names: pd.Index, argument: str = "indices") -
     chosen = np.atleast_1d(np.asarray(selection))
     if chosen.dtype == object:
         chosen = np.array(chosen.tolist())
+    if chosen.ndim == 2 and 1 in chosen.shape:  # From np.argwhere, or a mask put in a list.
+        chosen = chosen.ravel()
     if chosen.size == 0:
         return everyone[:0]
     if chosen.ndim != 1 or chosen.dtype.kind not in "biuU":

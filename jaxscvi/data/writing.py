@@ -47,10 +47,19 @@ def write_whole(path: Path, adata: anndata.AnnData, **compression: Any) -> None:
     """Write `adata` as an h5ad file, and leave it as it is."""
     slots = ("X", "uns", "obsm", "varm", "obsp", "varp", "raw")
     layers = {name: adata.layers[name] for name in filter(None, adata.layers)}
-    tables = {"obs": writable(adata.obs), "var": writable(adata.var), "layers": layers}
+    tables = {"obs": _typed(adata.obs), "var": _typed(adata.var), "layers": layers}
     stored = anndata.AnnData(**{name: getattr(adata, name) for name in slots}, **tables)
     with anndata.settings.override(allow_write_nullable_strings=True):
         _write_h5ad(path, stored, (), **compression)
+
+
+def _typed(table: pd.DataFrame) -> pd.DataFrame:
+    """`writable`, but a column of objects that are all of one type keeps its values."""
+    typed, objects = writable(table), table.select_dtypes(object)
+    for name, column in objects.convert_dtypes(convert_string=False).items():
+        if column.dtype != object or pd.api.types.infer_dtype(column, skipna=False) == "string":
+            typed[name] = column
+    return typed
 
 
 def _write_zarr(path: Path, annotations: anndata.AnnData, blocks: Iterable[Any]) -> None:

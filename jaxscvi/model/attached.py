@@ -1,6 +1,7 @@
 """The data that a model holds, and the checks on any others that a call brings."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ class Attached:
     data: Dataset
     batches_checked: bool  # Whether the cells are known to be from the batches that they name.
     labels: np.ndarray | None = None  # scANVI's codes of the cells, once they are read.
+    saved_at: Path | None = None  # The file beside a saved model that holds these data.
 
     def original(self) -> Dataset:
         """`data`, unless `source` has other cells by now."""
@@ -102,8 +104,7 @@ def _require_own_posterior(contents: Contents, data: Dataset, source: Source) ->
         data.require_counts("A new model")
     config, maker = contents.vae.config, source.uns.get(minified.MAKER_KEY)
     # scvi-tools leaves no mark, so its data pass with any model that is still as it saved it.
-    is_own = config.scvi_tools_encoder and (config.reference_is_frozen or not contents.history)
-    is_own = is_own if maker is None else maker == contents.fingerprint()
+    is_own = contents.schema.as_imported if maker is None else maker in contents.fingerprints()
     if not is_own or data.covariates.posterior.z_loc.shape[1] != config.n_latent:
         raise ValueError(
             "These data were minified by another model, or before this one trained further, so "

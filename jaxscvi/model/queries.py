@@ -8,9 +8,11 @@ import pandas as pd
 from anndata import AnnData
 
 from jaxscvi.data import padding
+from jaxscvi.data.checks import panels_in, require_most_genes
 from jaxscvi.data.files import Data, Source, as_source
 from jaxscvi.data.labels import given_labels, label_codes
 from jaxscvi.data.schema import Schema
+from jaxscvi.data.select import match_genes
 from jaxscvi.model.arguments import checking_arguments
 from jaxscvi.model.state import State
 from jaxscvi.query import mapping
@@ -36,7 +38,7 @@ class Queries(State):
     ) -> AnnData | pd.Index | None:
         """Give `adata` the reference's genes, in their order. `load_query_data` does not need it.
 
-        A gene that it lacks gets zeros and a mark in `var`, so still counts as not measured.
+        A gene that it lacks gets zeros and a mark in `obs`, so still counts as not measured.
 
         Parameters
         ----------
@@ -50,7 +52,13 @@ class Queries(State):
         genes = pd.Index(_contents(reference_model).schema.genes)
         if return_reference_var_names:
             return genes
-        prepared = padding.padded(adata, genes)
+        if not isinstance(adata, AnnData) or adata.isbacked:
+            raise TypeError(
+                "Only an AnnData in memory is padded. load_query_data needs no padding."
+            )
+        columns = match_genes(genes, adata.var_names, optional=list(genes))
+        require_most_genes(panels_in(adata, genes).on_genes(columns), genes, adata.var_names)
+        prepared = padding.padded(adata, genes, columns)
         if not inplace:
             return prepared
         adata._init_as_actual(prepared)

@@ -16,7 +16,7 @@ from jaxscvi.data.columns import label_of
 from jaxscvi.data.dataset import Dataset
 from jaxscvi.data.fields import RECORDED, Fields
 from jaxscvi.data.files import Data, Source
-from jaxscvi.data.labels import label_codes, learn_labels
+from jaxscvi.data.labels import given_labels, label_codes, learn_labels
 from jaxscvi.evaluate import novelty
 from jaxscvi.evaluate.evaluator import Evaluator
 from jaxscvi.model.arguments import checking_arguments, passing_on_to
@@ -137,6 +137,27 @@ class SCANVI(BaseModel):
             own.original()  # It raises if the cells of adata changed.
             own.labels = label_codes(own.source.obs, self.schema.fields, self.schema.labels)
         return replace(data, covariates=data.covariates._replace(label=own.labels))
+
+    @property
+    def n_labels(self) -> int:
+        """The number of labels that it tells apart."""
+        return len(self.schema.labels)
+
+    @property
+    def original_label_key(self) -> str | None:
+        """The column of labels."""
+        return self.schema.fields.labels_key
+
+    @property
+    def unlabeled_category_(self) -> str:
+        """The value that stands for no label."""
+        return self.schema.fields.unlabeled_category
+
+    @property
+    def labels_(self) -> np.ndarray:
+        """The label that each cell of `adata` was given: shape (cells,)."""
+        labels = given_labels(self._require_data().source.obs, self.schema.fields)
+        return np.where(labels.isna(), self.unlabeled_category_, labels)
 
     @cached_property
     def _labeled_indices(self) -> np.ndarray:

@@ -42,6 +42,7 @@ class State:
         _, self.schema, self.vae, self._variables, self._history, self.seed, self._split = contents
         self._attached = attached
         is_new_query = self.vae.config.query_adds_levels and not self._history
+        is_new_query &= not self.schema.used_untrained
         stage = Stage.NEW_QUERY if is_new_query else Stage.TRAINED
         self._stage = Stage.NEW if self._variables is None else stage
         # The checkpoint folder of a run that was cut short, and the model before that run.
@@ -99,7 +100,7 @@ class State:
     def is_trained(self, value: bool) -> None:
         if not value or self._stage is Stage.NEW:
             raise ValueError("is_trained can only be set to True, and for a mapped query.")
-        self._stage = Stage.TRAINED
+        self._stage, self.schema = Stage.TRAINED, replace(self.schema, used_untrained=True)
 
     is_trained_ = is_trained
 
@@ -139,7 +140,10 @@ class State:
     def variables(self, variables: core.Variables) -> None:
         core.check_variables(self.vae, variables)
         self._variables, self._stage = variables, Stage.TRAINED
-        self.schema = replace(self.schema, novelty_limit=None)  # It was for the earlier weights.
+        self._forget_earlier_weights()
+
+    def _forget_earlier_weights(self) -> None:
+        self.schema = replace(self.schema, novelty_limit=None, as_imported=False)
 
     def _require_weights(self) -> None:
         if self._stage is Stage.NEW:

@@ -56,8 +56,12 @@ class Storage(State):
             self._require_data().current(self.contents)  # It raises if the counts have changed.
             options = {"compression": compression, "compression_opts": compression_opts}
             write_data = partial(writing.write_whole, adata=self.adata, **options)
-        folder = Path(dir_path).expanduser()
-        saved_model.save(folder, self.contents, overwrite, False, prefix or "", write_data)
+        folder, prefix, own = Path(dir_path).expanduser(), prefix or "", self._attached
+        path = (folder / (prefix + saved_model.DATA)).resolve()
+        has_data = own is not None and own.saved_at == path
+        saved_model.save(folder, self.contents, overwrite, False, prefix, write_data, has_data)
+        if save_anndata:
+            self._require_data().saved_at = path
 
     @classmethod
     def load(
@@ -99,8 +103,10 @@ class Storage(State):
                 urlretrieve(backup_url, draft)
         model = cls.from_contents(saved_model.load(folder, parts, prefix), None)
         if adata is None and (path := saved_model.data_of(folder, prefix)):
-            adata = anndata.read_h5ad(path)
-        model.adata = None if adata is False else adata
+            model.adata = anndata.read_h5ad(path)
+            model._require_data().saved_at = path.resolve()
+        elif adata is not False:
+            model.adata = adata
         return model._placed(accelerator, device)
 
     @property
@@ -145,5 +151,5 @@ class Storage(State):
                     "or fill it from get_latent_representation(return_dist=True)."
                 )
         small = minified.make(adata, minified_data_type, self.kind, q, evaluator.totals)
-        small.uns[minified.MAKER_KEY] = self.contents.fingerprint()
+        small.uns[minified.MAKER_KEY] = self.contents.fingerprints()[-1]
         self.adata = small

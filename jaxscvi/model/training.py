@@ -157,8 +157,8 @@ class Training(State):
     def _keep(self, variables: core.Variables, history: list[Record]) -> None:
         self._variables, self._history = variables, history
         self._require_data().batches_checked = True
-        if not self.vae.config.reference_is_frozen:  # These were true of the earlier weights.
-            self.schema = replace(self.schema, novelty_limit=None)
+        if not self.vae.config.reference_is_frozen:
+            self._forget_earlier_weights()
             self.schema.long_trained &= not self.vae.config.earlier_levels
         if history or self._stage is Stage.NEW:
             self._stage = Stage.TRAINED
@@ -207,6 +207,9 @@ class Training(State):
     def test_indices(self) -> np.ndarray | None:
         """Those of the cells that it set aside."""
         return self._indices("test")
+
+    train_indices_, validation_indices_ = train_indices, validation_indices
+    test_indices_ = test_indices
 
 
 def _checked(callbacks: Any) -> Sequence[Callback]:

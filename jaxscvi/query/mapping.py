@@ -8,13 +8,11 @@ import pandas as pd
 
 from jaxscvi import core
 from jaxscvi.core.statistics import add_by_code, library_statistics
-from jaxscvi.data.checks import require_most_genes
 from jaxscvi.data.columns import read_labels
 from jaxscvi.data.dataset import Dataset
 from jaxscvi.data.files import Files, Source
 from jaxscvi.data.joining import with_numbered_batches_apart
 from jaxscvi.data.labels import given_labels
-from jaxscvi.data.padding import padded_genes
 from jaxscvi.data.schema import QUERY_KEY, REFERENCE, Schema
 from jaxscvi.evaluate.evaluator import Evaluator
 from jaxscvi.query import departure
@@ -47,9 +45,6 @@ def encode_query(
     schema = _with_new_levels(reference.schema, query, origin)
     data = schema.encode(query, shared=True, may_lack=True)
     data.require_counts("Mapping a query")
-    genes = pd.Index(schema.genes)
-    data = data.without_padding(genes.isin(padded_genes(query.var)))
-    require_most_genes(data.panels, genes, query.var_names)
     if not data.totals.any():
         raise ValueError("The query has no counts in the reference's genes.")
     batch, schema = _settle_known_names(reference, schema, data, query.obs, origin, all_new)
@@ -69,6 +64,7 @@ def extend(reference: Contents, schema: Schema, data: Dataset, **options: Any) -
     statistics = _statistics(reference, schema, data)
     key = np.zeros(2, np.uint32)  # Any will do, as a query's weights start at zero.
     variables = core.extend_variables(vae, key, reference.variables or {}, statistics)
+    schema = replace(schema, used_untrained=False)
     return reference._replace(schema=schema, vae=vae, variables=variables, history=[], split=None)
 
 

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 import jax
 import numpy as np
-from flax.traverse_util import flatten_dict
 
 from jaxscvi import core
 from jaxscvi.core.recipe import is_long_run
@@ -35,13 +34,15 @@ class Contents(NamedTuple):
     seed: int
     split: np.ndarray | None = None  # The `Split.roles` of the last run's cells.
 
-    def fingerprint(self) -> str:
-        """A hash of the weights that give `z` its meaning. A frozen reference's queries keep it."""
-        digest = hashlib.sha256()
-        for path, array in sorted(flatten_dict((self.variables or {})["params"], sep="/").items()):
-            if not path.startswith(("query_", "labels/")):
+    def fingerprints(self) -> list[str]:
+        """A hash of the weights that make `z`: for the reference, and then with each query."""
+        params, digest, found = (self.variables or {})["params"], hashlib.sha256(), []
+        queries = [f"query_{i}" for i in range(len(self.vae.config.earlier_levels))]
+        for parts in (sorted(params.keys() - {*queries, "labels"}), *zip(queries)):
+            for array in jax.tree.leaves([params[name] for name in parts]):
                 digest.update(np.asarray(array, np.float32).tobytes())
-        return digest.hexdigest()
+            found.append(digest.hexdigest())
+        return found
 
 
 def save(
@@ -51,8 +52,17 @@ def save(
     by_command: bool = False,
     prefix: str = "",
     write_data: Callable[[Path], None] | None = None,
+    has_data: bool = False,
 ) -> None:
-    """Write `contents` into `folder`. `by_command` tells a result from the user's own model."""
+    """Write `contents` into `folder`, with its data if it can `write_data` or `has_data` there.
+
+    `by_command` tells a result from the user's own model.
+    """
+    if (folder / (prefix + THEIRS)).exists() and not overwrite:
+        raise FileExistsError(
+            f"{folder} holds a model from scvi-tools, which this one would hide from load. Choose "
+            "another folder, or pass overwrite=True."
+        )
     description = {
         "model": contents.kind,
         "config": asdict(contents.vae.config),
@@ -62,7 +72,7 @@ def save(
         "seed": contents.seed,
         "schema": asdict(contents.schema),
         "history": contents.history,
-        "with_data": write_data is not None,
+        "with_data": has_data or write_data is not None,
     }
     arrays = dict(contents.variables or {})
     if contents.split is not None:

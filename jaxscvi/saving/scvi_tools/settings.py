@@ -126,5 +126,6 @@ def _schema(saved: dict[str, Any], options: dict[str, Any]) -> Schema:
         {key: [label_of(level) for level in found] for key, found in levels.items()},
         {key: [0.0, 1.0] for key in fields.continuous_covariate_keys},
         sorted(labels, key=fields.unlabeled_category.__eq__)[:n_labels],
+        as_imported=True,
         dispersion_labels=labels if options.get("dispersion") == "gene-label" else [],
     )
