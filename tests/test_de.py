@@ -7,9 +7,10 @@ import pytest
 import scanpy as sc
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import stats
 
 from jaxscvi import SCVI, core, datasets
-from jaxscvi.de import samples
+from jaxscvi.de import covariates, regression, spread
 from jaxscvi.de.tables import calls
 from jaxscvi.evaluate import evaluator
 
@@ -27,7 +28,7 @@ def thinned(adata, cells, genes, share):
 
 def test_the_table_has_scvi_tools_columns_and_the_raw_figures(model):
     table = model.differential_expression(groupby="cell_type")
-    assert set(table.columns) == {*SCVI_TOOLS_COLUMNS.split(), "lfc_lower", "lfc_upper"}
+    assert set(table.columns) == {*SCVI_TOOLS_COLUMNS.split(), "lfc_lower", "lfc_upper", "caveat"}
     assert list(table.comparison.unique()) == [f"type{i} vs Rest" for i in range(3)]
     assert (
         np.diff(table[["lfc_min", "lfc_lower", "lfc_median", "lfc_upper", "lfc_max"]]) >= 0
@@ -60,7 +61,7 @@ def test_every_way_to_name_the_groups_gives_the_same_table(model, mode):
         pd.testing.assert_frame_equal(table, tables[0], atol=1e-3)
 
 
-def test_one_against_the_rest_decodes_each_cell_once(model, monkeypatch):
+def test_one_against_the_rest_encodes_each_cell_once(model, monkeypatch):
     decoded, original = [], evaluator.Evaluator.chunks
 
     def counting(job, *arguments):
@@ -291,12 +292,134 @@ def test_donors_pooled_across_batches(donors, n_donors):
 
 
 @given(st.integers(0, 1000))
-def test_the_sparse_basis_spans_the_weighted_design(seed):
+def test_least_squares_with_absorbed_intercepts_is_the_plain_one(seed):
     rng = np.random.default_rng(seed)
-    sample, weights = rng.integers(12, size=20), rng.uniform(1, 30, (20, 1))
-    block = np.where(rng.random(20) < seed % 3 / 5, rng.integers(4, size=20), sample // 3)
-    bases = (samples._basis_of(codes, weights) for codes in (sample, block))
-    basis = samples._extended(*bases).toarray()
-    design = np.sqrt(weights) * np.hstack([np.eye(12)[sample], np.eye(4)[block]])
-    assert basis.shape[1] == np.linalg.matrix_rank(design)
-    np.testing.assert_allclose(basis @ basis.T, design @ np.linalg.pinv(design, 1e-9), atol=1e-8)
+    factor, columns = np.arange(20) % 6, rng.normal(size=(20, 2))
+    response, weights = rng.normal(size=(20, 3)), rng.uniform(1, 30, (20, 3))
+    fitted, slope, variance = regression.least_squares(response, weights, columns, factor)
+    design = np.hstack([np.eye(6)[factor], columns])
+    for gene, w in enumerate(weights.T):
+        covariance = np.linalg.inv(design.T * w @ design)
+        coefficients = covariance @ (design.T * w) @ response[:, gene]
+        np.testing.assert_allclose(fitted[:, gene], design @ coefficients, atol=1e-9)
+        np.testing.assert_allclose(
+            [slope[gene], variance[gene]], [coefficients[-1], covariance[-1, -1]]
+        )
+
+
+@given(st.integers(0, 1000))
+def test_overlap_weights_balance_the_covariates_exactly(seed):
+    rng, stratum = np.random.default_rng(seed), np.arange(400) % 3
+    is_first, w = np.arange(400) < rng.integers(15, 200), rng.uniform(0.2, 1, 400)
+    numbers = rng.normal(size=(400, 2)) + is_first[:, None]
+    signed = w * covariates.overlap_weights(is_first, numbers, stratum, w) * (2 * is_first - 1)
+    terms = np.hstack([np.eye(3)[stratum], numbers, numbers**2])
+    np.testing.assert_allclose(signed @ terms / np.abs(signed).sum(), 0, atol=1e-4)
+
+
+@pytest.mark.parametrize("freedom", [3, 10, 40])
+def test_a_mixture_of_normals_that_is_a_t_is_recognised(freedom):
+    factors = np.geomspace(1e-2, 1e4, 400)[None]
+    chances = stats.invgamma.pdf(factors, freedom / 2, scale=freedom) * factors
+    found = spread.as_student(chances / chances.sum(), factors, np.array([40.0]))
+    np.testing.assert_allclose(np.ravel(found), [2, freedom], rtol=0.08)
+
+
+def test_a_rare_types_marker_leads_however_badly_the_model_fits_it(adata, model):
+    rare, x = np.arange(600) < 6, adata.X.toarray()
+    x[:, 0] = np.where(rare, np.random.default_rng(0).poisson(100, 600), np.arange(600) % 100 == 7)
+    adata.X, adata.obs["rare"] = x, rare
+    table = model.differential_expression(adata, "rare", True)
+    assert table.index[0] == "gene0" and table.lfc_lower.iloc[0] > 7
+
+
+def test_markers_come_first_and_do_not_tie(model):
+    table = model.differential_expression(groupby="cell_type", group1="type0")
+    assert set(table.index[:10]) == set(model.adata.var.query("marker_of == 'type0'").index)
+    assert (np.diff(table.bayes_factor[:10]) < 0).all() and table.bayes_factor.iloc[0] > 50
+    assert (table.lfc_mean[10:30] < 0).all()
+
+
+def test_genes_outside_the_model_are_tested_like_its_own(adata, model, write):
+    wide = anndata.concat([adata, adata], axis=1, keys=["", "b"], index_unique="", merge="first")
+    for data in (wide[:, ::-1], write(wide)):
+        table = model.differential_expression(data, "cell_type", "type0").select_dtypes("number")
+        np.testing.assert_allclose(
+            table.loc[adata.var_names + "b"], table.loc[adata.var_names], atol=1e-4
+        )
+    assert list(model.differential_expression(wide, idx1=[0, 1], gene_list="gene3b").index) == [
+        "gene3b"
+    ]
+    attached = SCVI.from_contents(model.contents, wide)
+    assert len(attached.differential_expression(idx1=[0, 1])) == 200
+    wide.X = wide.X.log1p()
+    assert len(attached.differential_expression(idx1=[0, 1])) == 100
+
+
+@pytest.mark.parametrize("sample_key", [None, "person"])
+def test_genes_that_only_follow_a_covariate_are_not_called(donors, sample_key):
+    rng, adata = np.random.default_rng(0), donors.adata.copy()
+    adata.obs["person"] = person = rng.integers(24, size=1600)
+    adata.obs["age"] = age = (rng.normal(size=24) + np.arange(24) % 2 * 1.5)[person]
+    follows, changes = np.arange(100) % 10 == 1, np.arange(100) % 10 == 2
+    keep = np.exp(np.outer(0.4 * (age - age.max()), follows) - np.outer(person % 2, changes))
+    adata.X = rng.binomial(adata.X, keep)
+    asked = {"idx1": person % 2 == 1, "sample_key": sample_key}
+    assert (
+        len(found(donors.differential_expression(adata, **asked)) & {*adata.var_names[follows]}) > 3
+    )
+    adjusted = found(donors.differential_expression(adata, covariate_keys="age", **asked))
+    assert adjusted <= set(adata.var_names[changes]) and len(adjusted) >= 8
+    adata.obs["dose"] = person % 2
+    with pytest.raises(ValueError, match="allows for 'dose'"):
+        donors.differential_expression(adata, covariate_keys="dose", **asked)
+
+
+def test_a_condition_within_each_type_and_a_type_that_lacks_it(adata, model, caplog):
+    kind, genes = adata.obs.cell_type.to_numpy(), np.arange(100) % 10 == 0
+    adata.obs["treated"] = treated = (np.arange(600) % 2 == 0) & (kind != "type2")
+    adata = thinned(adata, treated & (kind == "type0"), genes, 0.2)
+    table = model.differential_expression(adata, "treated", True, False, within="cell_type")
+    responding, other, lacking = (table[table.within == f"type{i}"] for i in range(3))
+    assert found(responding) == set(adata.var_names[genes]) and not found(other)
+    assert lacking.lfc_mean.isna().all() and not found(lacking)
+    assert "True has no cells" in lacking.caveat.iloc[0] and "in type2" in caplog.text
+
+
+def test_when_most_genes_fall_the_totals_show_the_unchanged_ones(adata, train):
+    half, genes = np.arange(600) % 2 == 0, np.arange(100) % 10 < 7
+    table = train(thinned(adata, half, genes, 0.4)).differential_expression(idx1=half)
+    assert found(table) <= set(adata.var_names[genes]) and len(found(table)) > 60
+    assert table.caveat.str.startswith("Most genes moved").all()
+
+
+def test_a_prediction_helps_as_far_as_the_genes_bear_it_out():
+    rng, ones = np.random.default_rng(0), np.ones(4000, np.float32)
+    truth = np.where(rng.random(4000) < 0.3, rng.normal(0, 1, 4000), 0)
+    a, b = (rng.poisson(8 * 2 ** (side * truth / 2)).astype(np.float32) for side in (1, -1))
+    noisy = (truth + rng.normal(0, 0.3, 4000)).astype(np.float32)
+    errors = [
+        np.std(
+            core.fold_changes(core.Evidence(a, b, ones, ones, 1e4 * ones), 0.25, False, x).lfc_mean
+            - truth
+        )
+        for x in (0 * noisy, 3 * noisy, rng.permutation(noisy))
+    ]
+    assert errors[1] < 0.7 * errors[0] and errors[2] == pytest.approx(errors[0], rel=0.02)
+
+
+def test_states_that_grow_between_conditions_are_found_with_donors_as_replicates(donors):
+    rng, adata = np.random.default_rng(0), donors.adata.copy()
+    treated = adata.obs.treated.to_numpy()
+    odds = rng.lognormal(0, 0.2, (8, 8))[adata.obs.batch.cat.codes] * np.where(
+        np.outer(treated, np.arange(8) == 0), 5, 1
+    )
+    adata.obs["state"] = (np.log(odds) + rng.gumbel(size=odds.shape)).argmax(axis=1)
+    table = donors.test_abundance(adata, "treated", True, sample_key="donor", state_key="state")
+    assert list(table.index[table["is_da_fdr_0.05"]]) == ["0"]
+    assert table.lfc_lower["0"] < np.log2(5) < table.lfc_upper["0"]
+    shares = (adata.obs.state == 0)[treated].groupby(adata.obs.donor, observed=True).mean()
+    assert table.proportion1["0"] == pytest.approx(shares.mean())
+    adata.obs["half"] = np.arange(1600) % 2
+    null = donors.test_abundance(adata, "half", 1, sample_key="donor")
+    assert not null["is_da_fdr_0.05"].any() and {*null.index} == {*adata.obs.jaxscvi_state}

@@ -12,6 +12,7 @@ from jaxscvi.cli import folder, steps
 from jaxscvi.cli.read.inputs import Inputs, kind_of
 from jaxscvi.data.columns import column, read_labels
 from jaxscvi.data.dataset import Dataset
+from jaxscvi.data.features import is_gene
 from jaxscvi.data.on_disk import layers_of
 from jaxscvi.data.schema import QUERY_KEY, Schema
 from jaxscvi.evaluate.novelty import UNLIKE
@@ -39,7 +40,8 @@ def embed(arguments: argparse.Namespace) -> None:
 def de(arguments: argparse.Namespace) -> None:
     """Write a table of differential expression."""
     with folder.claim(arguments, [folder.DE]) as results:
-        asked = {key: vars(arguments)[key] for key in ("groupby", "group1", "group2", "sample_key")}
+        names = ("groupby", "group1", "group2", "sample_key", "within", "covariate_keys")
+        asked = {name: vars(arguments)[name] for name in names}
         asked["batch_correction"] = not arguments.no_batch_correction
         table = _apply(arguments, results).model.differential_expression(**asked)
         steps.write_table(table, results.path / folder.DE, "gene")
@@ -89,6 +91,8 @@ def _apply(arguments: argparse.Namespace, results: folder.Results) -> _Applied:
 
     names = _gene_names(inputs.adata.var, schema.genes)
     wanted = names.isin(schema.genes)
+    if arguments.command == "de":
+        wanted |= is_gene(inputs.adata.var)
     # The first few come along, so that if none match, the error can show how they are named.
     cells = inputs.for_model(np.flatnonzero(wanted | (np.arange(len(names)) < 3)), rows, names)
     key, origin = schema.fields.batch_key or QUERY_KEY, inputs.origin[rows]
@@ -97,7 +101,7 @@ def _apply(arguments: argparse.Namespace, results: folder.Results) -> _Applied:
     elif key not in cells.obs and key != QUERY_KEY:
         cells.obs[key] = origin
     with_query, data = mapping.encode_query(reference, cells, origin, all_new=arguments.as_query)
-    for asked in filter(None, map(vars(arguments).get, ("groupby", "sample_key"))):
+    for asked in filter(None, map(vars(arguments).get, ("groupby", "sample_key", "within"))):
         # As the user wrote it, even if it is the column of batches and those got new names.
         cells.obs[asked] = column(inputs.adata.obs, asked).array[rows]
     _record_batches(inputs, rows, with_query, data)

@@ -67,6 +67,8 @@ def parser() -> argparse.ArgumentParser:
     add("--group1", metavar="G", nargs="+", help="the groups to test (default: each in turn)")
     add("--group2", metavar="G", nargs="+", help="what to compare them with (default: the rest)")
     add("--sample-key", metavar="K", help="the column of donors, which are then the replicates")
+    add("--within", metavar="K", help="the column of cell types, to compare within each")
+    add("--covariate-keys", metavar="K", nargs="*", help="columns to allow for (the model's)")
     add("--no-batch-correction", action="store_true", help="count batch effects as differences")
     command("annotate", "label cells with a saved SCANVI model")
     add = command("demo", "fit 700 real blood cells, with no download")

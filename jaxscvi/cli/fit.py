@@ -20,15 +20,17 @@ from jaxscvi.cli.read.inputs import Inputs
 from jaxscvi.data import analysis
 from jaxscvi.data.checks import genes_to_model
 from jaxscvi.data.columns import column, read_labels
+from jaxscvi.data.features import is_gene
 from jaxscvi.data.fields import Fields
 from jaxscvi.data.files import Source
 from jaxscvi.data.joining import with_numbered_batches_apart
 from jaxscvi.data.labels import learn_labels
+from jaxscvi.de.design import Untestable
 from jaxscvi.model import SCANVI, SCVI
 from jaxscvi.model.base import BaseModel
 from jaxscvi.report import page
 from jaxscvi.support import drafts
-from jaxscvi.support.messages import logger, require_whole, some
+from jaxscvi.support.messages import logger, require_whole
 
 _NAMES = (folder.MODEL, folder.RESULT, "markers.csv", folder.REPORT)
 _MOST_GENES, _VARIABLE_GENES, _MOST_HELD_OUT = 4000, 2000, 5000
@@ -167,7 +169,11 @@ def _write_results(
         # The model's batches or labels may be in an earlier column of that name.
         groupby = "leiden" if "leiden" not in model.adata.obs else "leiden of this run"
         model.adata.obs[groupby] = clusters
-    markers = _markers(model, groupby)
+    every_gene = model.adata
+    if len(genes := np.flatnonzero(is_gene(adata.var))) > len(model.schema.genes):
+        every_gene = inputs.for_model(genes, rows)
+        every_gene.obs = model.adata.obs
+    markers = _markers(model, every_gene, groupby)
     steps.write_table(markers, draft / "markers.csv", "gene")
 
     settings = {"command": arguments.command_line, "epochs": len(model.history["elbo_train"])}
@@ -179,22 +185,21 @@ def _write_results(
     return markers
 
 
-def _markers(model: BaseModel, groupby: str) -> pd.DataFrame:
-    """Each group against the rest, but for groups that share no batch with another."""
+def _markers(model: BaseModel, every_gene: Source, groupby: str) -> pd.DataFrame:
+    """Each group against the rest, on the genes of `every_gene` if their sums fit in memory."""
     labels = read_labels(model.adata.obs, groupby, allow_missing=True)
-    batch_key = model.schema.fields.batch_key
-    batches = 0 if batch_key is None else model.adata.obs[batch_key].array
-    cells = pd.DataFrame({"group": labels, "batch": batches})[model.get_total_counts() > 0]
-    pairs = cells.dropna().drop_duplicates()
-    comparable = set(pairs.group[pairs.batch.duplicated(keep=False)])
-    if pairs.group.nunique() < 2:
-        logger.warning("There are no markers, as %r has one group only.", groupby)
-    elif alone := sorted(set(pairs.group) - comparable):
-        logger.warning(
-            f"There are no markers for {some(alone)}: no other group of {groupby!r} is in the same "
-            "batch. To test anyway, use jaxscvi de with --sample-key or --no-batch-correction."
-        )
-    groups = sorted(comparable, key=lambda name: (len(name) if name.isdecimal() else 0, name))
-    if not groups:
+    groups = set(labels[model.get_total_counts() > 0].dropna())
+    asked: dict[str, Any] = {
+        "groupby": groupby,
+        "group1": sorted(groups, key=lambda x: (x.isdecimal() * len(x), x)),
+    }
+    try:
+        if len(groups) < 2:
+            raise Untestable(f"{groupby!r} has one group only.")
+        with contextlib.suppress(MemoryError):
+            return model.differential_expression(every_gene, **asked)
+        logger.warning("All genes would not fit in memory, so the markers are of the model's.")
+        return model.differential_expression(**asked)
+    except Untestable as error:
+        logger.warning("There are no markers. %s", error)
         return pd.DataFrame(columns=["group1", "group2", "lfc_mean", "proba_de"])
-    return model.differential_expression(groupby=groupby, group1=groups)

@@ -1,12 +1,13 @@
 """The paper's Bayes factor for "this gene is higher in group A than in group B"."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxscvi.compiler.cpu_forms import exact_product, log
 from jaxscvi.compiler.programs import Program
 from jaxscvi.core.cells import Cells
 from jaxscvi.core.outputs import decode, rho_under_batches
@@ -26,7 +27,7 @@ class BayesFactors(NamedTuple):
     mean_b: Array
 
 
-@partial(Program, static=("vae", "n_pairs", "batch_correction", "batches"))
+@partial(Program, static=("vae", "n_pairs", "batch_correction", "batches", "centre"))
 def bayes_factors(
     vae: VAE,
     variables: Variables,
@@ -36,6 +37,8 @@ def bayes_factors(
     n_pairs: int = 5000,
     batch_correction: bool = True,
     batches: tuple[tuple[int, ...], tuple[int, ...]] | None = None,
+    log_variance: Any = 0.0,
+    centre: bool = False,
 ) -> BayesFactors:
     """Estimate Bayes factors by Monte Carlo, over pairs of one random cell from each group.
 
@@ -50,6 +53,10 @@ def bayes_factors(
         rather than decode each cell under its own.
     batches
         For each group, the codes of the batches to average over evenly, in place of all.
+    log_variance
+        How unsure the decoder is of each gene's log ratio between the groups: shape (genes,).
+    centre
+        Whether to compare each gene with the typical gene, as shares alone can mislead.
 
     Returns
     -------
@@ -75,18 +82,33 @@ def bayes_factors(
             return rho_under_batches(vae, variables, z, cell, *under)[0]
         return decode(vae, variables, z, cell).rho[0]
 
-    def pair(number: Array) -> Array:
+    def pair(number: Array) -> tuple[Array, Array]:
         key_a, key_b = jax.random.split(jax.random.fold_in(key, number))
-        rho_a, rho_b = draw(key_a, *a, under_a), draw(key_b, *b, under_b)
-        return jnp.stack([(jnp.sign(rho_a - rho_b) + 1) / 2, rho_a, rho_b]) * (number < n_pairs)
+        return draw(key_a, *a, under_a), draw(key_b, *b, under_b)
 
-    def add_chunk(total: Array, numbers: Array) -> tuple[Array, None]:
-        return total + jax.vmap(pair)(numbers).sum(axis=0), None
+    def add_chunk(carried: tuple[Array, Array], numbers: Array) -> tuple[tuple[Array, Array], None]:
+        (total, shift), (rho_a, rho_b) = carried, jax.vmap(pair)(numbers)
+        log_ratio = log((rho_a + 1e-30) / (rho_b + 1e-30))
+        if centre:  # The first chunk is enough to place the typical gene.
+            weights = jnp.broadcast_to(1 / (log_variance + 0.01), total.shape[1:])
+            first = partial(_weighted_median, log_ratio.mean(axis=0), weights)
+            shift = jax.lax.cond(numbers[0] == 0, first, lambda: shift)
+        wins = (1 + jax.lax.erf((log_ratio - shift) * jax.lax.rsqrt(2 * log_variance + 1e-20))) / 2
+        sums = [
+            exact_product((numbers < n_pairs).astype(wins.dtype), x) for x in (wins, rho_a, rho_b)
+        ]
+        return (total + jnp.stack(sums), shift), None
 
     n_chunks = -(-n_pairs // max(1, _CHUNK_ENTRIES // vae.config.n_genes))
     numbers = jnp.arange(n_chunks * -(-n_pairs // n_chunks)).reshape(n_chunks, -1)
-    (wins, sum_a, sum_b), _ = jax.lax.scan(add_chunk, jnp.zeros((3, vae.config.n_genes)), numbers)
+    start = (jnp.zeros((3, vae.config.n_genes)), jnp.zeros(()))
+    ((wins, sum_a, sum_b), _), _ = jax.lax.scan(add_chunk, start, numbers)
     # Half a win for each side keeps the log-odds finite.
     wins, losses = wins + 0.5, n_pairs - wins + 0.5
     means = (sum_a / n_pairs, sum_b / n_pairs)
     return BayesFactors(wins / (wins + losses), jnp.log(wins / losses), *means)
+
+
+def _weighted_median(values: Array, weights: Array) -> Array:
+    order = values.argsort()
+    return values[order[jnp.searchsorted(weights[order].cumsum(), weights.sum() / 2)]]

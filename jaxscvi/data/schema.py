@@ -14,6 +14,7 @@ from jaxscvi.data import checks, extras, minified
 from jaxscvi.data.columns import column, labels_of, read_labels, read_numbers, refuse_cells
 from jaxscvi.data.counts import pick_columns, read_counts
 from jaxscvi.data.dataset import Dataset
+from jaxscvi.data.features import is_gene
 from jaxscvi.data.fields import Fields, as_list
 from jaxscvi.data.files import Files, Source
 from jaxscvi.data.panels import Panels
@@ -163,6 +164,19 @@ class Schema:
             bad = (size_factor < 0) | ((size_factor == 0) & (data.totals > 0))
             refuse_cells(obs, fields.size_factor_key, bad, "not positive")
         return data
+
+    def with_every_gene(self, adata: Source, data: Dataset) -> tuple[pd.Index, Dataset]:
+        """The names and the data of the model's genes, followed by the other genes of `adata`."""
+        genes, others = pd.Index(self.genes), self.other_genes(adata)
+        columns = np.append(match_genes(genes, adata.var_names, self.genes), others)
+        own = np.pad(data.panels.measured, ((0, 0), (0, len(others))), constant_values=True)
+        panels = checks.panels_in(adata, genes).on_genes(columns) & Panels(data.panels.codes, own)
+        wide = Dataset.of(self._counts(adata, columns, False), data.covariates, data.names, panels)
+        return genes.append(adata.var_names[others]), wide
+
+    def other_genes(self, adata: Source) -> np.ndarray:
+        """The positions of those genes of `adata` that the model lacks."""
+        return np.flatnonzero(is_gene(adata.var) & ~adata.var_names.isin(self.genes))
 
     def candidates(self, obs: pd.DataFrame) -> tuple[np.ndarray, list[list[int]]]:
         """A code for each cell's batch label, and for each code the batches that it could mean.

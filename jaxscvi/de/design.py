@@ -1,11 +1,10 @@
-"""How pseudobulks are weighed when cells are the replicates: by shared batch."""
+"""The pseudobulks of a study, and which of them can be compared."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxscvi.de.groups import Comparison
-from jaxscvi.de.sums import Sums
 from jaxscvi.support.messages import some, spelled
 
 
@@ -21,22 +20,32 @@ class Pseudobulks(NamedTuple):
         """Masks of those on each side."""
         return comparison.sides(self.group)
 
+    def take(self, chosen: np.ndarray) -> "Pseudobulks":
+        """The `chosen` ones."""
+        return Pseudobulks(*(codes[chosen] for codes in self))
+
+    def distinct(self) -> tuple["Pseudobulks", np.ndarray]:
+        """For a row per cell: the pseudobulks that they form, and the number of each cell's."""
+        codes, of_cell = np.unique(np.stack(self), axis=1, return_inverse=True)
+        return Pseudobulks(*codes), of_cell.ravel()
+
 
 class Untestable(ValueError):
     """The groups cannot be compared, whatever their counts."""
 
 
-class Side(NamedTuple):
-    """One group's pseudobulks, and their shares in its mean: a column that sums to 1."""
-
-    sums: Sums
-    shares: np.ndarray
+def require_cells(comparison: Comparison, pseudobulks: Pseudobulks) -> None:
+    """Raise `Untestable` if a side is empty, as one may be within a cell type."""
+    for name, side in zip(comparison[:2], pseudobulks.sides(comparison), strict=True):
+        if not side.any():
+            raise Untestable(f"In {comparison}, {name} has no cells.")
 
 
 def require_shared_batch(
     comparison: Comparison, pseudobulks: Pseudobulks, batch_names: list[str]
 ) -> np.ndarray:
     """The codes of the batches that hold cells of both sides."""
+    require_cells(comparison, pseudobulks)
     first, second = (np.unique(pseudobulks.batch[side]) for side in pseudobulks.sides(comparison))
     shared = np.intersect1d(first, second)
     if not len(shared):
@@ -58,13 +67,7 @@ def confounded(comparison: Comparison, reason: str) -> Untestable:
     )
 
 
-def by_batch(
-    comparison: Comparison, pseudobulks: Pseudobulks, sums: Sums, batch_names: list[str]
-) -> tuple[Side, Side]:
-    """Give each shared batch one weight on both sides, as Mantel and Haenszel do."""
-    shared = require_shared_batch(comparison, pseudobulks, batch_names)
-    first, second = (
-        sums.merge(s, pseudobulks.batch, shared) for s in pseudobulks.sides(comparison)
-    )
-    weights = first.w * second.w / (first.w + second.w)
-    return Side(first, weights / weights.sum()), Side(second, weights / weights.sum())
+def advice_on_covariates(keys: list[str]) -> str:
+    """What to do about covariates that leave nothing to test."""
+    argument = spelled("covariate_keys", "--covariate-keys")
+    return f"It allows for {some(keys)}; name fewer or none in {argument} to go without."

@@ -17,6 +17,7 @@ def for_scanpy(frame: pd.DataFrame, groupby: str | None, layer: str | None) -> d
     fields: dict[str, list[np.ndarray]] = {}
     untested = {"lfc_mean": 0.0, "bayes_factor": -np.inf, "proba_not_de": 1.0}
     for _, rows in frame.fillna(untested).groupby("group1", sort=False):
+        rows = rows.sort_values("bayes_factor", ascending=False, kind="stable")
         scores = np.sign(rows.lfc_mean) * np.logaddexp(0, rows.bayes_factor)
         columns = {
             "names": rows.index.to_numpy(object),

@@ -12,19 +12,22 @@ from jaxscvi.support.messages import logger, not_found, require_choice, slot
 
 
 class Comparison(NamedTuple):
-    """Two named sides, each a list of group codes."""
+    """Two named sides, each a list of group codes; and the cell type that they lie `within`."""
 
     name1: str
     name2: str
     groups1: list[int]
     groups2: list[int]
+    within: str | None = None
 
     def sides(self, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Masks of the entries of `groups` that are on each side."""
         return np.isin(groups, self.groups1), np.isin(groups, self.groups2)
 
     def __str__(self) -> str:
-        return f"{self.name1} vs {self.name2}"
+        return f"{self.name1} vs {self.name2}" + (
+            "" if self.within is None else f" in {self.within}"
+        )
 
 
 # Each cell's group code, which is -1 for cells that take no part, and the comparisons.
@@ -57,6 +60,25 @@ def resolve(
         subject = f"The groups of {comparison}" if by_label else "The groups idx1 and idx2"
         _require_two_groups(*comparison.sides(codes), subject, may_overlap)
     return codes, comparisons
+
+
+def within_each(grouping: Grouping, obs: pd.DataFrame, key: str) -> Grouping:
+    """Each comparison, made again among the cells of each label in the column `key`."""
+    (codes, comparisons), labels = grouping, read_labels(obs, key, allow_missing=True)
+    n_groups = 1 + max(max(one.groups1 + one.groups2) for one in comparisons)
+    level = labels.codes.astype(int)
+    codes = np.where((codes >= 0) & (level >= 0), level * n_groups + codes, -1)
+    if not len(present := np.unique(level[codes >= 0])):
+        raise ValueError(f"{slot('obs', key)} is missing in all the cells of the groups.")
+    return codes, [
+        one._replace(
+            groups1=[i * n_groups + code for code in one.groups1],
+            groups2=[i * n_groups + code for code in one.groups2],
+            within=labels.categories[i],
+        )
+        for i in present
+        for one in comparisons
+    ]
 
 
 def without_outliers(grouping: Grouping, z: np.ndarray) -> Grouping:

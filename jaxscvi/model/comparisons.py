@@ -1,5 +1,6 @@
 """Comparing groups of cells: in their genes, and in where they lie."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,13 +9,17 @@ import pandas as pd
 
 from jaxscvi import core
 from jaxscvi.data.columns import read_labels
-from jaxscvi.data.files import Data, as_source
-from jaxscvi.de import groups, tables
+from jaxscvi.data.dataset import Dataset
+from jaxscvi.data.fields import as_list
+from jaxscvi.data.files import Data, Source, as_source, paths_of
+from jaxscvi.data.select import gene_positions
+from jaxscvi.de import abundance, groups, tables
 from jaxscvi.de.for_scanpy import for_scanpy
+from jaxscvi.de.study import Test, study_of
 from jaxscvi.evaluate import populations
 from jaxscvi.model.arguments import checking_arguments
 from jaxscvi.model.state import State
-from jaxscvi.support.messages import require_between, require_whole, some
+from jaxscvi.support.messages import logger, require_between, require_whole, some, those_named_by
 
 
 @checking_arguments
@@ -35,6 +40,9 @@ class Comparisons(State):
         fdr_target: float = 0.05,
         batch_correction: bool = True,
         sample_key: str | None = None,
+        within: str | None = None,
+        covariate_keys: Sequence[str] | None = None,
+        gene_list: str | Sequence[str] | None = None,
         n_samples_overall: int = 5000,
         key_added: str | None = None,
         subset_idx: Any = None,
@@ -67,6 +75,14 @@ class Comparisons(State):
             Whether to compare the groups under the same batches.
         sample_key
             A column of donors or samples, which then are the replicates in place of cells.
+        within
+            A column of cell types. Each comparison is then made within each of them.
+        covariate_keys
+            The columns to allow for, in place of the model's covariates. A column of numbers is
+            taken as continuous.
+        gene_list
+            The genes to report. By default "change" tests every gene of `adata`, be it the model's
+            or not, and "vanilla" the model's.
         n_samples_overall
             The pairs of cells that "vanilla" draws.
         key_added
@@ -88,31 +104,115 @@ class Comparisons(State):
 
         Returns
         -------
-        A row per gene and comparison, the strongest evidence first.
+        A row per gene and comparison, the strongest evidence first. Against the rest, the genes
+        that are called as raised come before all others.
         """
-        options = (mode, delta, fdr_target, batch_correction, sample_key, n_samples_overall)
         batches: Any = None
         if batchid1 is not None or batchid2 is not None:
             named = (self.schema.batches if ids is None else ids for ids in (batchid1, batchid2))
             batches = tuple(map(self.schema.batch_codes, named))
-        draws = (self._key, populations.candidates(weights, n_importance_samples))
-        test = tables.Test(*options, *draws, batches, pseudocounts or 0, test_mode, all_stats)
-        if key_added is not None and (mode != "change" or groupby is None):
-            raise ValueError('key_added needs groupby and mode="change".')
+        tests_counts = mode == "change" and batches is None
+        if covariate_keys is None and tests_counts:
+            covariate_keys = self._declared(batch_correction, groupby, within)
+        n_candidates = populations.candidates(weights, n_importance_samples)
+        options = locals() | {"n_pairs": n_samples_overall, "key": self._key}
+        options |= {"pseudocounts": pseudocounts or 0, "covariate_keys": as_list(covariate_keys)}
+        test = Test(**those_named_by(Test, **options))
+        if key_added is not None and (mode != "change" or groupby is None or within is not None):
+            raise ValueError('key_added needs groupby and mode="change", and no within.')
+
         source = self.adata if adata is None else as_source(adata)
         evaluator = self._for_outputs(None if adata is None else source)
-        usable = evaluator.data.shared_totals > 0
+        genes, data = pd.Index(self.schema.genes), evaluator.data
+        if tests_counts and self._has_other_genes(source, data):
+            genes, data = self.schema.with_every_gene(source, data)
+        wanted, usable = gene_positions(gene_list, genes), data.shared_totals > 0
         if subset_idx is not None:
             usable &= groups.mask_of(source.obs, subset_idx, "subset_idx")
         sides = (groupby, (group1, group2), (idx1, idx2))
         # The same cells differ from themselves under other batches.
         may_overlap = batches is not None and batches[0] != batches[1]
         grouping = groups.resolve(source.obs, usable, *sides, may_overlap)
+        if within is not None:
+            grouping = groups.within_each(grouping, source.obs, within)
         if filter_outlier_cells:
             grouping = groups.without_outliers(grouping, evaluator.collect(core.encode).z_loc)
-        table = tables.table(evaluator, self.schema, source.obs, grouping, test)
+        study = study_of(evaluator, data, self.schema, source.obs, grouping, test)
+        table = tables.table(study, genes, wanted)
         if key_added is not None:
             source.uns[key_added] = for_scanpy(table, groupby, self.schema.fields.layer)
+        return table
+
+    def _declared(self, batch_correction: bool, *compared: str | None) -> list[str]:
+        """The model's covariates that a comparison allows for. Categories count as batches do."""
+        fields = self.schema.fields
+        categorical = fields.categorical_covariate_keys if batch_correction else []
+        return [k for k in (*categorical, *fields.continuous_covariate_keys) if k not in compared]
+
+    def _has_other_genes(self, source: Source, data: Dataset) -> bool:
+        """Whether `source` has counts of genes that the model lacks."""
+        if data.is_minified or not len(self.schema.other_genes(source)):
+            return False
+        if self._attached and data is self._attached.data and not paths_of(source):
+            try:
+                self._attached.current(self.contents)
+            except ValueError:
+                logger.warning("adata has changed since, so only the model's genes are tested.")
+                return False
+        return True
+
+    def test_abundance(
+        self,
+        adata: Data | None = None,
+        groupby: str | None = None,
+        group1: Any = None,
+        group2: Any = None,
+        *,
+        sample_key: str,
+        state_key: str | None = None,
+        covariate_keys: Sequence[str] = (),
+        batch_correction: bool = True,
+        delta: float = 0.25,
+        fdr_target: float = 0.05,
+    ) -> pd.DataFrame:
+        """Which states of cells grow or shrink between conditions, with samples as replicates.
+
+        Parameters
+        ----------
+        groupby, group1, group2, batch_correction, delta, fdr_target
+            As in `differential_expression`. `groupby` is the column of conditions.
+        sample_key
+            The column of donors or samples. Those that are in both conditions are paired.
+        state_key
+            A column of cell types or clusters. By default the states are small clusters of the
+            embedding, which go into ``adata.obs["jaxscvi_state"]``.
+        covariate_keys
+            Columns to allow for, such as age.
+
+        Returns
+        -------
+        A row per state and comparison, with its mean "proportion1" and "proportion2" in a sample,
+        the "lfc_" columns, "proba_da" and ``is_da_fdr_<fdr_target>``.
+        """
+        test = Test(
+            "change", delta, fdr_target, batch_correction, sample_key, as_list(covariate_keys)
+        )
+        source = self.adata if adata is None else as_source(adata)
+        evaluator = self._for_outputs(None if adata is None else source)
+        obs, usable = source.obs, evaluator.totals > 0
+        n_samples = len(read_labels(obs, sample_key, allow_missing=True).categories)
+        if state_key is None:
+            z = evaluator.collect(core.encode).z_loc
+            states = abundance.states_of(z, max(n_samples, 1), self.seed)
+        else:
+            states = read_labels(obs, state_key, allow_missing=True)
+        grouping = groups.resolve(
+            obs, usable & ~states.isna(), groupby, (group1, group2), (None, None)
+        )
+        study = study_of(evaluator, evaluator.data, self.schema, obs, grouping, test)
+        table = abundance.table(study, states[study.evaluator.rows])
+        if state_key is None:
+            source.obs["jaxscvi_state"] = states
         return table
 
     def _moments(self, adata: Data | None, indices: Any, dof: float | None) -> tuple[Any, Any]:
@@ -143,7 +243,8 @@ class Comparisons(State):
     ) -> pd.DataFrame:
         """The log-density of each cell's `z` under each sample's `get_aggregated_posterior`.
 
-        As in scvi-tools, a cell counts towards its own sample's density. This is no test.
+        As in scvi-tools, a cell counts towards its own sample's density. For a test, see
+        `test_abundance`.
 
         Parameters
         ----------
