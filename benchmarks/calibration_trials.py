@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import anndata
 import numpy as np
@@ -56,7 +56,12 @@ def _donor_ranks(cells: anndata.AnnData, rng: Rng) -> np.ndarray:
 
 
 def between_cells(
-    cells: anndata.AnnData, rng: Rng, sizes: tuple, imbalance: float = 1, aged: bool = False, **how
+    cells: anndata.AnnData,
+    rng: Rng,
+    sizes: tuple,
+    imbalance: float = 1,
+    aged: bool = False,
+    **how: Any,
 ) -> Trial:
     ranks, chosen, free = _donor_ranks(cells, rng), [], np.ones(cells.n_obs)
     for size, power in zip(sizes, (1, -1), strict=True):
@@ -67,7 +72,9 @@ def between_cells(
     return planted(cells, *chosen, rng, age=age, **how)
 
 
-def between_donors(cells: anndata.AnnData, rng: Rng, n: int, aged: bool = False, **how) -> Trial:  # noqa: ANN003
+def between_donors(
+    cells: anndata.AnnData, rng: Rng, n: int, aged: bool = False, **how: Any
+) -> Trial:
     ranks = _donor_ranks(cells, rng)
     groups = [np.flatnonzero(ranks // n == side) for side in (0, 1)]
     ages = rng.normal(np.repeat([0.5, -0.5], n))
@@ -83,7 +90,7 @@ def _paired_sides(cells: anndata.AnnData, rng: Rng, n: int) -> list[np.ndarray]:
     return [np.flatnonzero((ranks < n) & (side == which)) for which in (True, False)]
 
 
-def within_donors(cells: anndata.AnnData, rng: Rng, n: int, **how) -> Trial:  # noqa: ANN003
+def within_donors(cells: anndata.AnnData, rng: Rng, n: int, **how: Any) -> Trial:
     return planted(cells, *_paired_sides(cells, rng, n), rng, **how)._replace(replicates="pairs")
 
 
