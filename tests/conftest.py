@@ -10,6 +10,7 @@ import pytest
 from hypothesis import settings
 
 from jaxscvi import SCVI, datasets
+from jaxscvi.compiler import programs
 
 QUICK_COMPILING = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
 
@@ -20,8 +21,9 @@ settings.load_profile("seeded")
 def pytest_configure(config):
     """Most of the tests' time is compiling, so the workers and their children share programs.
 
-    The tests' own small programs go unoptimised. The package's set their level themselves.
+    Programs go unoptimised too, but for the package's own in the tests that start a process.
     """
+    programs._CPU_OPTIONS |= programs._RUN_ONCE
     os.environ.setdefault("XLA_FLAGS", QUICK_COMPILING)
     os.environ.setdefault("NUMBA_OPT", "1")
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:

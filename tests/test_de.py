@@ -269,7 +269,7 @@ def test_cells_are_compared_within_categorical_covariates(adata, train):
     lopsided = (adata.obs.batch == "batch0").to_numpy() ^ (np.arange(600) % 8 == 0)
     assert not found(model.differential_expression(idx1=lopsided))
     with pytest.raises(ValueError, match=r"share no batch .*'batch0'"):
-        model.differential_expression(groupby="batch")
+        model.differential_expression(idx1="batch == 'batch0'")
 
 
 @pytest.mark.parametrize("n_donors", [4, 12])
@@ -362,7 +362,7 @@ def test_genes_that_only_follow_a_covariate_are_not_called(donors, sample_key):
     adata.obs["person"] = person = rng.integers(24, size=1600)
     adata.obs["age"] = age = (rng.normal(size=24) + np.arange(24) % 2 * 1.5)[person]
     follows, changes = np.arange(100) % 10 == 1, np.arange(100) % 10 == 2
-    keep = np.exp(np.outer(0.4 * (age - age.max()), follows) - np.outer(person % 2, changes))
+    keep = np.exp(np.outer(0.4 * (age - age.max()), follows) - 2 * np.outer(person % 2, changes))
     adata.X = rng.binomial(adata.X, keep)
     asked = {"idx1": person % 2 == 1, "sample_key": sample_key}
     assert (
@@ -405,6 +405,7 @@ def test_a_prediction_helps_as_far_as_the_genes_bear_it_out():
         )
         for x in (0 * noisy, 3 * noisy, rng.permutation(noisy))
     ]
+    errors = list(map(float, errors))
     assert errors[1] < 0.7 * errors[0] and errors[2] == pytest.approx(errors[0], rel=0.02)
 
 

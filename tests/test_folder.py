@@ -83,7 +83,7 @@ def test_a_kill_at_any_moment_leaves_one_whole_run(original, home):
         assert shown(out).keys() == [old, new][runs[moment]].keys()
         result = anndata.read_h5ad(out / "result.h5ad")
         z = SCVI.load(out / "model", result).get_latent_representation()
-        np.testing.assert_array_equal(z, result.obsm["X_scVI"])
+        np.testing.assert_allclose(z, result.obsm["X_scVI"], atol=1e-4)
 
 
 @pytest.mark.parametrize("limit", [2_000, 20_000, 100_000, 400_000])

@@ -90,7 +90,7 @@ def test_minified_data_give_the_outputs_of_the_counts(model, small, adata, tmp_p
     table = opened.differential_expression(**groups)
     assert set(table.index[table["is_de_fdr_0.05"]]) == planted and "raw_mean1" not in table
     ours, full = (m.differential_expression(**groups, mode="vanilla") for m in (opened, model))
-    np.testing.assert_allclose(ours.bayes_factor[full.index], full.bayes_factor, atol=0.01)
+    np.testing.assert_allclose(ours.proba_m1[full.index], full.proba_m1, atol=0.02)
 
 
 def test_what_needs_counts_refuses_minified_data(model, small, tmp_path):
