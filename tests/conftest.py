@@ -3,6 +3,7 @@ import os
 import shutil
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
 
 import anndata
 import jax
@@ -12,6 +13,7 @@ from hypothesis import settings
 from jaxscvi import SCVI, datasets
 from jaxscvi.compiler import programs
 
+USUAL_OPTIONS = programs._CPU_OPTIONS
 QUICK_COMPILING = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
@@ -21,9 +23,9 @@ settings.load_profile("seeded")
 def pytest_configure(config):
     """Most of the tests' time is compiling, so the workers and their children share programs.
 
-    Programs go unoptimised too, but for the package's own in the tests that start a process.
+    Programs go unoptimised too, but for the package's own in a child process or if `optimised`.
     """
-    programs._CPU_OPTIONS |= programs._RUN_ONCE
+    programs._CPU_OPTIONS = USUAL_OPTIONS | programs._RUN_ONCE
     os.environ.setdefault("XLA_FLAGS", QUICK_COMPILING)
     os.environ.setdefault("NUMBA_OPT", "1")
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
@@ -38,6 +40,18 @@ def room_for_programs():
     maps = Path("/proc/self/maps")
     if maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
         jax.clear_caches()
+
+
+def compiling_as_for_users():
+    """Two programs agree to the last bit only then."""
+    with patch.object(programs, "_CPU_OPTIONS", USUAL_OPTIONS):
+        programs.tuned.cache_clear()
+        yield
+    programs.tuned.cache_clear()
+
+
+optimised = pytest.fixture(compiling_as_for_users, name="optimised")
+optimised_module = pytest.fixture(compiling_as_for_users, scope="module", name="optimised_module")
 
 
 @pytest.fixture(scope="session")

@@ -164,6 +164,7 @@ def test_a_cell_with_no_counts_gets_no_label(mapped, query):
     np.testing.assert_allclose(mapped.predict(query, soft=True).iloc[0], 1 / 3)
 
 
+@pytest.mark.usefixtures("optimised")
 def test_the_reference_does_not_move_by_a_bit_even_under_weight_decay(scanvi, reference, query):
     model = SCANVI.load_query_data(query, scanvi)
     model.train(3, optimizer=optax.adamw(0.01, weight_decay=1.0), **QUIET)
@@ -176,6 +177,7 @@ def test_the_reference_does_not_move_by_a_bit_even_under_weight_decay(scanvi, re
     )
 
 
+@pytest.mark.usefixtures("optimised")
 def test_mapping_mixes_the_query_in_and_a_second_query_leaves_the_first_alone(
     scvi, reference, query, tmp_path
 ):

@@ -14,6 +14,7 @@ from jaxscvi.cli.read import inputs
 from jaxscvi.data import analysis, stream
 from jaxscvi.train import feed
 
+pytestmark = pytest.mark.usefixtures("optimised_module")
 FORMULA = "=HYPERLINK(1)"
 
 

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from jaxscvi import SCVI, datasets
 from jaxscvi.query import namesakes
 
+pytestmark = pytest.mark.usefixtures("optimised_module")
 QUIET = {"enable_progress_bar": False}
 
 

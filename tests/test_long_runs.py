@@ -90,6 +90,7 @@ def test_two_processes_each_read_half_and_give_the_result_of_one(adata, start, s
         assert_same_fit(SCVI.load(tmp_path / f"rank{rank}"), alone, adata)
 
 
+@pytest.mark.usefixtures("optimised")
 def test_a_run_killed_during_a_write_resumes_to_the_same_parameters(
     start, streamed, tmp_path, caplog
 ):

@@ -88,6 +88,7 @@ def test_a_second_assay_is_saved_and_matched_by_name(cite_seq, tmp_path):
         loaded.get_elbo(other)
 
 
+@pytest.mark.usefixtures("optimised")
 def test_every_output_and_later_stage_works_with_a_second_assay(cite_seq):
     model, _ = cite_seq
     assert np.isfinite(model.get_novelty()).all()
@@ -430,6 +431,7 @@ def test_a_loss_keeps_its_own_arguments_and_cannot_move_the_batch_statistics(pap
         step(penalties=[lambda params, terms, cells: terms.z])
 
 
+@pytest.mark.usefixtures("optimised")
 def test_a_posterior_needs_no_variance_and_a_whole_prior_takes_a_query(adata, train, tmp_path):
     class Transformed(core.Posterior):
         @property

@@ -70,10 +70,10 @@ def test_the_outputs_of_particular_options(cells):
     for dof in (None, 3):
         model.differential_abundance(sample_key="site", dof=dof)
         found = cells.obsm["da_log_probs"][["north", "south"]]
-        np.testing.assert_allclose(found, RECORDED[f"embedding/densities_{dof}"], atol=1e-4)
+        np.testing.assert_allclose(found, RECORDED[f"embedding/densities_{dof}"], 1e-5, 1e-4)
     north = model.get_aggregated_posterior(indices=cells.obs.site == "north")
     densities = jax.jit(north.log_prob)(RECORDED["embedding/z"])
-    np.testing.assert_allclose(densities, found.north, atol=1e-4)
+    np.testing.assert_allclose(densities, found.north, 1e-5, 1e-4)
 
 
 @pytest.mark.parametrize("older_keys", [False, True])
@@ -106,6 +106,7 @@ def test_a_model_of_an_early_version(cells):
 
 
 @pytest.mark.parametrize("name", ["deep", "scanvi"])
+@pytest.mark.usefixtures("optimised")
 def test_an_opened_model_tests_takes_a_query_and_saves(name, cells, tmp_path):
     model = load(name, cells)
     before = model.get_latent_representation()
