@@ -21,8 +21,10 @@ def table(study: Study, genes: pd.Index, wanted: np.ndarray) -> pd.DataFrame:
     tester: Any = (ChangeTest if test.mode == "change" else VanillaTest)(study)
 
     def compare(comparison: Comparison) -> Columns:
-        raw = raw_columns(comparison)
-        columns = tester(comparison) if test.mode == "change" else tester(comparison, raw)
+        if test.mode == "change":
+            columns = tester(comparison)
+        else:
+            columns = tester(comparison, raw_columns(comparison))
         if (untested := np.isnan(columns["bayes_factor"][wanted])).any():
             message = "In %s, %d gene(s) are not tested, as too few of the cells measured them: %s."
             logger.warning(message, comparison, untested.sum(), some(genes[wanted][untested]))
