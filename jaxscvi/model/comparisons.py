@@ -121,7 +121,7 @@ class Comparisons(State):
         if key_added is not None and (mode != "change" or groupby is None or within is not None):
             raise ValueError('key_added needs groupby and mode="change", and no within.')
 
-        source = self.adata if adata is None else as_source(adata)
+        source = self._source(adata)
         evaluator = self._for_outputs(None if adata is None else source)
         genes, data = pd.Index(self.schema.genes), evaluator.data
         if tests_counts and self._has_other_genes(source, data):
@@ -197,7 +197,7 @@ class Comparisons(State):
         test = Test(
             "change", delta, fdr_target, batch_correction, sample_key, as_list(covariate_keys)
         )
-        source = self.adata if adata is None else as_source(adata)
+        source = self._source(adata)
         evaluator = self._for_outputs(None if adata is None else source)
         obs, usable = source.obs, evaluator.totals > 0
         n_samples = len(read_labels(obs, sample_key, allow_missing=True).categories)
@@ -260,7 +260,7 @@ class Comparisons(State):
         Shape (cells, samples).
         """
         mean, variance = self._moments(adata, None, dof)
-        source = self.adata if adata is None else as_source(adata)
+        source = self._source(adata)
         scored = source if adata_sub is None else as_source(adata_sub)
         z = mean if adata_sub is None else self._moments(scored, None, dof)[0]
         if sample_key is None:

@@ -12,7 +12,7 @@ import pandas as pd
 
 from jaxscvi import __version__
 from jaxscvi.data.columns import read_labels
-from jaxscvi.data.files import Data, Source, as_source
+from jaxscvi.data.files import Data, Source
 from jaxscvi.data.schema import Schema
 from jaxscvi.model.arguments import checking_arguments
 from jaxscvi.model.attached import encode
@@ -136,7 +136,7 @@ class Registry(State):
 
     def get_anndata_manager(self, adata: Data | None = None) -> Manager:
         """The model's fields and labels, with these data or else its own."""
-        source, last = self.adata if adata is None else as_source(adata), self._manager
+        source, last = self._source(adata), self._manager
         if not (last and last.adata is source and all(map(is_, last._contents, self.contents))):
             self._manager = last = Manager(self.contents, source)
         return last

@@ -177,6 +177,10 @@ class State:
         self._require_data().data.require_counts("Training")
         return self._require_data().data
 
+    def _source(self, adata: Data | None) -> Source:
+        """The data of a call, by default the model's own."""
+        return self.adata if adata is None else as_source(adata)
+
     def _select(self, adata: Data | None, indices: Any = None) -> Evaluator:
         """The model, trained or not, on the cells of a call."""
         if few := encode_few(self.contents, adata, indices, self._attached):
