@@ -9,7 +9,7 @@ from typing import Any, NoReturn, Self
 
 import anndata
 
-from jaxscvi.model import SCANVI, SCVI
+from jaxscvi.model import BY_KIND
 from jaxscvi.model.arguments import Lacking
 from jaxscvi.model.base import BaseModel
 from jaxscvi.saving import manifest, saved_model
@@ -82,7 +82,7 @@ class HubModel:
 
     @property
     def model(self) -> BaseModel:
-        """The `SCVI` or `SCANVI`, with `adata` attached."""
+        """The model, with `adata` attached."""
         return self._model or self.load_model()
 
     def load_model(
@@ -90,7 +90,7 @@ class HubModel:
     ) -> BaseModel:
         """Open the `model`, on other data or another device. No code in the folder is run."""
         contents = saved_model.load(Path(self.local_dir), {})
-        kind = {model.kind: model for model in (SCVI, SCANVI)}[contents.kind]
+        kind = BY_KIND[contents.kind]
         self._model = kind.from_contents(contents, self.adata if adata is None else adata)
         return self._model._placed(accelerator, device)
 

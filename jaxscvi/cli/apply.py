@@ -16,7 +16,7 @@ from jaxscvi.data.features import is_gene
 from jaxscvi.data.on_disk import layers_of
 from jaxscvi.data.schema import QUERY_KEY, Schema
 from jaxscvi.evaluate.novelty import UNLIKE
-from jaxscvi.model import SCANVI, SCVI
+from jaxscvi.model import BY_KIND
 from jaxscvi.query import mapping
 from jaxscvi.saving import saved_model
 from jaxscvi.support.messages import logger
@@ -78,7 +78,7 @@ def _write_embedding(
 def _apply(arguments: argparse.Namespace, results: folder.Results) -> _Applied:
     """Put the model on the inputs. It is adapted first, if their batches are new."""
     reference = saved_model.load(arguments.model, {})
-    schema, kind = reference.schema, {model.kind: model for model in (SCVI, SCANVI)}[reference.kind]
+    schema, kind = reference.schema, BY_KIND[reference.kind]
     if arguments.command == "annotate" and not schema.labels:
         raise ValueError(f"{arguments.model} knows no labels. Make one with fit --labels-key.")
 

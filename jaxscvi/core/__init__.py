@@ -32,6 +32,7 @@ from jaxscvi.core.parts.modality import Modality
 from jaxscvi.core.parts.priors import NormalMixture, Prior, StandardNormal
 from jaxscvi.core.parts.rna import Decoded
 from jaxscvi.core.posterior import Posterior
+from jaxscvi.core.protein_outputs import protein_expression
 from jaxscvi.core.recipe import (
     default_batch_size,
     default_epochs,
@@ -57,7 +58,7 @@ __all__ = [  # noqa: RUF022
     "encode", "decode", "sample_posterior", "expression", "elbo", "marginal_log_likelihood",
     "fitted_distributions", "likelihood_parameters", "count_moments", "zero_probabilities",
     "label_probabilities", "posterior_predictive", "prior_predictive", "reconstruction",
-    "posterior_draws", "sampled_parameters", "mean_proportions",
+    "posterior_draws", "sampled_parameters", "mean_proportions", "protein_expression",
     # Differential expression
     "bayes_factors", "BayesFactors", "fold_changes", "FoldChanges", "Evidence",
     # NumPyro

@@ -93,6 +93,14 @@ class Config:
         What makes the posterior's variance positive: "exp" or "softplus".
     log_variational
         False gives the encoder the counts as they are.
+    n_proteins
+        With proteins the model is totalVI. Their counts are ``Cells.extra["protein"]``.
+    linear_decoder
+        Whether the logits of `rho` are linear in `z`, as in `LinearSCVI`.
+    n_decoder_layers
+        The decoder's hidden layers, if not `n_layers`.
+    totalvi_version
+        For a totalVI that scvi-tools saved, that release, such as ``(1, 5, 3)``.
     """
 
     n_genes: int
@@ -130,16 +138,20 @@ class Config:
     unfrozen: tuple[str, ...] = ()
     uses_query_labels: bool = False
     var_activation: str = "exp"
+    n_proteins: int = 0
+    linear_decoder: bool = False
+    n_decoder_layers: int | None = None
+    totalvi_version: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
-        for name in ("n_categories", "unfrozen"):  # `jit` needs to hash them.
+        for name in ("n_categories", "unfrozen", "totalvi_version"):  # `jit` needs to hash them.
             object.__setattr__(self, name, tuple(getattr(self, name)))
         for name in ("earlier_levels", "classifier_options"):
             object.__setattr__(self, name, tuple(map(tuple, getattr(self, name))))
         for name in ("n_genes", "n_batches", "n_hidden", "n_latent", "n_layers"):
             require_whole(name, getattr(self, name))
         require_whole("n_components", self.n_components, 0)
-        for name in ("gate_units", "batch_embedding_dim"):
+        for name in ("gate_units", "batch_embedding_dim", "n_decoder_layers"):
             if getattr(self, name) is not None:
                 require_whole(name, getattr(self, name))
         require_between("contrast_weight", self.contrast_weight, 0, math.inf, "[)")
@@ -166,6 +178,10 @@ class Config:
     def for_classifier(self) -> "Config":
         """The options of the hidden layers of scANVI's classifier."""
         return replace(self, classifier_options=(), **dict(self.classifier_options))
+
+    def layers_of(self, network: str) -> int:
+        """The hidden layers of an "encoder" or a "decoder"."""
+        return (self.n_decoder_layers if network == "decoder" else None) or self.n_layers
 
     @property
     def levels(self) -> tuple[int, ...]:

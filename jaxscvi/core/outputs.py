@@ -39,14 +39,6 @@ def fitted_distributions(vae: VAE, variables: Variables, cells: Cells) -> Distri
     return {part.assay: part.distribution(centre, cells, context) for part in model.modalities}
 
 
-def _counts_given(
-    vae: VAE, variables: Variables, draws: dict[str, Array], cells: Cells
-) -> dist.Distribution:
-    model = vae.model_at(variables)
-    context = model.context(cells, cells.n_cells, False)
-    return model.modalities[0].distribution(draws, cells, context)
-
-
 def sample_posterior(
     vae: VAE, variables: Variables, key: Array, cells: Cells
 ) -> tuple[Array, Array]:
@@ -240,15 +232,20 @@ def posterior_predictive(
     cells: Cells,
     n_samples: int = 1,
     genes: Any = EVERY_GENE,
+    assay: str = "x",
 ) -> Array:
-    """Counts of the `genes`, drawn afresh for each cell: shape (cells, genes, n_samples)."""
+    """Counts of the `genes`, drawn afresh for each cell: shape (cells, genes, n_samples).
+
+    They may be columns of another `assay`. One key gives every assay the same draws of `z`.
+    """
     posterior = encode(vae, variables, cells)
 
     def draw(key: Array) -> Array:
-        latent_key, count_key = jax.random.split(key)
-        z, library = posterior.sample(latent_key)
-        counts = _counts_given(vae, variables, {"z": z, "library": library}, cells)
-        return counts.sample(count_key)[:, genes]
+        (latent_key, count_key), model = jax.random.split(key), vae.model_at(variables)
+        context = model.context(cells, cells.n_cells, False)
+        draws, _ = model.draw(latent_key, posterior, cells, context)
+        part = next(part for part in model.modalities if part.assay == assay)
+        return part.distribution(draws, cells, context).sample(count_key)[:, genes]
 
     return jnp.moveaxis(jax.lax.map(draw, jax.random.split(key, n_samples)), 0, -1)
 
@@ -267,4 +264,8 @@ def prior_predictive(
     if vae.config.library_from_counts:
         prior = vae.apply(variables, cells, method="library_prior")
         draws["library"] = prior.expand((cells.n_cells,)).sample(library_key)
-    return _counts_given(vae, variables, draws, cells).sample(count_key), draws["z"]
+    model = vae.model_at(variables)
+    counts = model.modalities[0].distribution(
+        draws, cells, model.context(cells, cells.n_cells, False)
+    )
+    return counts.sample(count_key), draws["z"]

@@ -14,6 +14,7 @@ PEAK_LEARNING_RATE = 0.015
 KL_WARMUP_SHARE = 0.02
 ANNEALING_EPOCHS = 10  # Those that follow an early stop.
 MOST_LABEL_EPOCHS = 16  # For scANVI from a trained model. With more, it flags fewer new types.
+PROTEIN_STRETCH = 2  # Runs with proteins are this much longer, as imputation goes on gaining.
 # Full weight decay in the decoder's heads would blur the rarer genes into one another.
 _LEAST_HEAD_SHARE = 0.25
 _REFERENCE_SPEED = 0.05  # Of a reference's weights that a query unfroze, which know much already.

@@ -10,6 +10,8 @@ from jaxscvi.core.cells import Cells
 from jaxscvi.core.config import Config
 from jaxscvi.core.parts.context import check_shapes, level_codes
 from jaxscvi.core.parts.label_prior import label_statistics
+from jaxscvi.core.parts.protein import PROTEIN
+from jaxscvi.core.protein_statistics import protein_statistics
 from jaxscvi.core.sparse import to_scipy
 
 # Keeps the library's prior proper when every cell of a batch has the same total.
@@ -139,6 +141,11 @@ def summarise_blocks(
             raise ValueError(f"The name of an extra array cannot hold a slash, as {name!r} does.")
         means = np.ma.masked_invalid(np.asarray(values, float)).mean(axis=0)
         statistics.setdefault("extra_means", {})[name] = np.ma.filled(means, 0).astype(np.float32)
+    if config.n_proteins:
+        numbers = np.zeros((config.n_continuous, len(totals)))  # They are centred already.
+        columns = sparse.vstack([members(slice(None)), numbers])
+        proteins = np.asarray(cells.extra[PROTEIN], np.float32)
+        statistics[PROTEIN] = protein_statistics(proteins, codes[0], columns)
     if config.n_labels:
         statistics["labels"] = label_statistics(np.asarray(cells.label), add_up(by_label))
     return statistics

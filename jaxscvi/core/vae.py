@@ -15,8 +15,9 @@ from jax import Array
 from jaxscvi.core.cells import Cells
 from jaxscvi.core.config import UNFROZEN_PATHS, Config
 from jaxscvi.core.parts import rna
+from jaxscvi.core.parts import scvi_tools_totalvi as totalvi
 from jaxscvi.core.parts.context import BatchEmbedding, Covariates
-from jaxscvi.core.parts.decoder import Decoder, GeneOffsets
+from jaxscvi.core.parts.decoder import Decoder, GeneOffsets, LinearDecoder
 from jaxscvi.core.parts.dispersions import DISPERSIONS
 from jaxscvi.core.parts.encoder import Encoder, Inference, ScviToolsEncoder
 from jaxscvi.core.parts.label_prior import LabelPrior
@@ -24,6 +25,7 @@ from jaxscvi.core.parts.libraries import LIBRARIES, SCVI_TOOLS_LIBRARIES, Librar
 from jaxscvi.core.parts.likelihoods import LIKELIHOODS
 from jaxscvi.core.parts.modality import Modality, assays_of
 from jaxscvi.core.parts.priors import DistributionPrior, NormalMixture, Prior, StandardNormal
+from jaxscvi.core.parts.protein import PROTEIN, Protein
 from jaxscvi.core.parts.query import Queries, QueryWeights
 from jaxscvi.core.parts.rna import RNA, Decoded
 from jaxscvi.core.posterior import Posterior
@@ -72,7 +74,13 @@ class VAE(nn.Module):
     def __post_init__(self) -> None:
         if isinstance(self.prior, dist.Distribution):
             raise TypeError("prior must be a Flax module that returns the distribution.")
-        assays = ["x", "z", "library", *assays_of(self.modalities)]
+        assays = [
+            "x",
+            "z",
+            "library",
+            *[PROTEIN][: self.config.n_proteins],
+            *assays_of(self.modalities),
+        ]
         self.modalities = tuple(self.modalities)  # `jit` needs to hash it.
         if len(set(assays)) < len(assays):
             raise ValueError(f"Each assay needs its own name, and none of {assays[:3]}.")
@@ -90,6 +98,10 @@ class VAE(nn.Module):
             library = SCVI_TOOLS_LIBRARIES[config.library]
         if not config.log_variational:
             scaling = partial(rna.unscaled, jnp.asarray)
+        decoder, protein = LinearDecoder if config.linear_decoder else Decoder, Protein
+        if config.totalvi_version:
+            scaling = partial(totalvi.gene_features, config)
+            decoder, protein = totalvi.ScviToolsGeneDecoder, totalvi.ScviToolsProtein
         network = self.encoder or encoder(config, name="encoder")
         inference = Inference(network, library, self.posterior or Posterior, config.n_latent)
 
@@ -102,9 +114,11 @@ class VAE(nn.Module):
         queries = [QueryWeights(config, i, name=f"query_{i}") for i in numbers]
         context = Queries(covariates, queries) if queries else covariates
 
-        self.rna = self._rna(scaling, library)
+        self.rna = self._rna(scaling, library, self.decoder or decoder(config, name="decoder"))
         nn.share_scope(self, self.rna)
-        self.model = Model(context, inference, self._prior(), (self.rna, *self.modalities))
+        self.protein: Any = protein(PROTEIN, config) if config.n_proteins else None
+        modalities = [part for part in (self.rna, self.protein, *self.modalities) if part]
+        self.model = Model(context, inference, self._prior(), modalities)
 
     @nn.nowrap
     def _prior(self) -> Prior:
@@ -123,7 +137,7 @@ class VAE(nn.Module):
         return DistributionPrior(prior, config.n_latent)
 
     @nn.nowrap
-    def _rna(self, scaling: Callable[..., Array], library: Library) -> RNA:
+    def _rna(self, scaling: Callable[..., Array], library: Library, decoder: nn.Module) -> RNA:
         config, likelihood = self.config, LIKELIHOODS[self.config.gene_likelihood]
         gate = partial(rna.gate, GeneOffsets(config, name="gate_offsets"))
         theta = DISPERSIONS[config.dispersion](config, name="log_theta")
@@ -133,7 +147,7 @@ class VAE(nn.Module):
             config.input_dropout_rate,
             library,
             rna.LATENT_SPACES[config.latent_distribution],
-            self.decoder or Decoder(config, name="decoder"),
+            decoder,
             GeneOffsets(config, name="rho_offsets"),
             gate if likelihood.has_gate else lambda *_: jnp.array(-jnp.inf),
             theta if likelihood.has_dispersion else lambda _: jnp.array(jnp.inf),

@@ -124,7 +124,7 @@ def synthetic_iid(
     "accessibility" and "coordinates" in `obsm`.
     """
     if return_mudata:
-        raise ValueError("jaxscvi takes no MuData. Leave return_mudata out.")
+        raise ValueError("Leave return_mudata out, and make a MuData from the result.")
     for name, size in dict(batch_size=batch_size, n_genes=n_genes, n_batches=n_batches).items():
         require_whole(name, size)
     require_between("dropout_ratio", dropout_ratio, 0, 1, "[]")

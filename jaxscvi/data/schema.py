@@ -10,14 +10,16 @@ import pandas as pd
 from anndata import AnnData
 
 from jaxscvi.core import Cells
+from jaxscvi.core.parts.protein import PROTEIN
 from jaxscvi.data import checks, extras, minified
 from jaxscvi.data.columns import column, labels_of, read_labels, read_numbers, refuse_cells
 from jaxscvi.data.counts import pick_columns, read_counts
 from jaxscvi.data.dataset import Dataset
 from jaxscvi.data.features import is_gene
 from jaxscvi.data.fields import Fields, as_list
-from jaxscvi.data.files import Files, Source
+from jaxscvi.data.files import Files, Source, as_source
 from jaxscvi.data.panels import Panels
+from jaxscvi.data.proteins import Proteins
 from jaxscvi.data.select import match_genes
 from jaxscvi.data.stream import StreamedCounts
 from jaxscvi.support.messages import require_choice, slot, some
@@ -50,6 +52,7 @@ class Schema:
     as_imported: bool = False  # Whether the networks are still those that scvi-tools saved.
     used_untrained: bool = False  # Whether the user chose to go without training the last query.
     dispersion_labels: list[str] = field(default_factory=list)  # Those with their own dispersion.
+    proteins: Proteins | None = None
 
     @classmethod
     def learn(cls, adata: Source, fields: Fields, genes: np.ndarray | None = None) -> Self:
@@ -113,7 +116,18 @@ class Schema:
             "n_categories": tuple(map(len, self.categories)),
             "n_continuous": len(self.fields.continuous_covariate_keys),
             "n_dispersion_labels": len(self.dispersion_labels),
+            "n_proteins": len(self.proteins.names) if self.proteins else 0,
         }
+
+    def source_of(self, data: Any) -> Source:
+        """`as_source`, which for a model with proteins also takes a MuData."""
+        is_mudata = hasattr(data, "mod")
+        return self.proteins.from_mudata(data) if self.proteins and is_mudata else as_source(data)
+
+    def extras_of(self, adata: Source) -> dict[str, np.ndarray] | None:
+        """`Cells.extra`."""
+        proteins = {PROTEIN: self.proteins.encode(adata, self.fields)} if self.proteins else {}
+        return extras.encode(adata, self.fields, self.extra) | proteins or None
 
     def batch_codes(self, batches: Any) -> tuple[int, ...]:
         """The codes of one batch label, or of a list of them."""
@@ -146,7 +160,7 @@ class Schema:
             continuous=np.stack(continuous, 1).astype(np.float32) if continuous else None,
             size_factor=size_factor,
             label=self._dispersion_codes(obs),
-            extra=extras.encode(adata, fields, self.extra) or None,
+            extra=self.extras_of(adata),
         )
         genes, optional = (
             pd.Index(self.genes),

@@ -57,14 +57,16 @@ def _aligned_mask(mask: pd.Series, names: pd.Index, argument: str) -> np.ndarray
     return mask.to_numpy(bool)
 
 
-def gene_positions(gene_list: str | Sequence[str] | None, genes: pd.Index) -> np.ndarray:
+def gene_positions(
+    gene_list: str | Sequence[str] | None, genes: pd.Index, what: str = "gene"
+) -> np.ndarray:
     """Positions of the named genes in the order asked; None stands for all."""
     if gene_list is None:
         return np.arange(len(genes))
     wanted = [gene_list] if isinstance(gene_list, str) else list(gene_list)
     if not all(isinstance(gene, str) for gene in wanted):
-        raise ValueError("gene_list must hold names. For a mask, pass adata.var_names[mask].")
-    return _positions_by_name(wanted, genes, "gene")
+        raise ValueError(f"{what}_list must hold names. For a mask, pass adata.var_names[mask].")
+    return _positions_by_name(wanted, genes, what)
 
 
 def match_genes(wanted: pd.Index, present: pd.Index, optional: Sequence[str] = ()) -> np.ndarray:

@@ -31,7 +31,7 @@ class ChangeTest:
             raise ValueError('mode="change" tests counts. For this model, pass mode="vanilla".')
         if self.test.sample_key is not None:
             study.data.require_counts("sample_key")
-        self.has_size_factors = self.evaluator.vae.config.library == "size_factor"
+        self.has_size_factors = study.data.covariates.size_factor is not None
         self.depth = self._depth(self.evaluator.rows)
         self.w = sums.cell_weights(self.depth)
         self.pseudobulks, self.of_cell = study.cells.distinct()

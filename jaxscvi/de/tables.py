@@ -38,6 +38,13 @@ def table(study: Study, genes: pd.Index, wanted: np.ndarray) -> pd.DataFrame:
     return pd.concat(frames)
 
 
+def by_comparison(tables: list[pd.DataFrame]) -> pd.DataFrame:
+    """Join tables of the same comparisons, and keep the rows of each comparison together."""
+    joined = pd.concat(tables)
+    keys = [key for key in ("comparison", "within") if key in joined]
+    return joined.iloc[np.argsort(joined.groupby(keys, sort=False).ngroup().array, kind="stable")]
+
+
 def each_testable(
     comparisons: list[Comparison], compare: Callable[[Comparison], Columns]
 ) -> list[tuple[Comparison, Columns]]:

@@ -57,5 +57,7 @@ def draw(
         values = cells.extra[name] * (np.nan if name in fields.assay_keys else 1)
         table = pd.DataFrame(values, names, schema.extra[name])
         (obs if values.ndim == 1 else obsm)[name] = table
+    if schema.proteins:
+        obsm[schema.proteins.key] = pd.DataFrame(np.nan, names, schema.proteins.names)
     layers = {} if fields.layer is None else {fields.layer: counts}
     return AnnData(counts, obs, pd.DataFrame(index=schema.genes), obsm=obsm, layers=layers)

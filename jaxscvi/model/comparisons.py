@@ -1,6 +1,7 @@
 """Comparing groups of cells: in their genes, and in where they lie."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from jaxscvi import core
 from jaxscvi.data.columns import read_labels
 from jaxscvi.data.dataset import Dataset
 from jaxscvi.data.fields import as_list
-from jaxscvi.data.files import Data, Source, as_source, paths_of
+from jaxscvi.data.files import Data, Source, paths_of
 from jaxscvi.data.select import gene_positions
 from jaxscvi.de import abundance, groups, tables
 from jaxscvi.de.for_scanpy import for_scanpy
@@ -107,38 +108,49 @@ class Comparisons(State):
         A row per gene and comparison, the strongest evidence first. Against the rest, the genes
         that are called as raised come before all others.
         """
+        return self._compare(tables.table, locals())
+
+    def _compare(self, tabulate: Callable[..., pd.DataFrame], arguments: dict) -> pd.DataFrame:
+        """`tabulate` the study that the `arguments` of `differential_expression` describe."""
+        asked = SimpleNamespace(**arguments)
         batches: Any = None
-        if batchid1 is not None or batchid2 is not None:
-            named = (self.schema.batches if ids is None else ids for ids in (batchid1, batchid2))
-            batches = tuple(map(self.schema.batch_codes, named))
-        tests_counts = mode == "change" and batches is None
+        if asked.batchid1 is not None or asked.batchid2 is not None:
+            ids = (asked.batchid1, asked.batchid2)
+            batches = tuple(
+                self.schema.batch_codes(self.schema.batches if x is None else x) for x in ids
+            )
+        groupby, within, covariate_keys = asked.groupby, asked.within, asked.covariate_keys
+        tests_counts = asked.mode == "change" and batches is None
         if covariate_keys is None and tests_counts:
-            covariate_keys = self._declared(batch_correction, groupby, within)
-        n_candidates = populations.candidates(weights, n_importance_samples)
-        options = locals() | {"n_pairs": n_samples_overall, "key": self._key}
-        options |= {"pseudocounts": pseudocounts or 0, "covariate_keys": as_list(covariate_keys)}
-        test = Test(**those_named_by(Test, **options))
-        if key_added is not None and (mode != "change" or groupby is None or within is not None):
+            covariate_keys = self._declared(asked.batch_correction, groupby, within)
+        options = arguments | {"n_pairs": asked.n_samples_overall, "key": self._key}
+        options |= {"pseudocounts": asked.pseudocounts or 0, "batches": batches}
+        options["covariate_keys"] = as_list(covariate_keys)
+        options["n_candidates"] = populations.candidates(asked.weights, asked.n_importance_samples)
+        test, key_added = Test(**those_named_by(Test, **options)), asked.key_added
+        if key_added is not None and (
+            test.mode != "change" or groupby is None or within is not None
+        ):
             raise ValueError('key_added needs groupby and mode="change", and no within.')
 
-        source = self._source(adata)
-        evaluator = self._for_outputs(None if adata is None else source)
+        source = self._source(asked.adata)
+        evaluator = self._for_outputs(None if asked.adata is None else source)
         genes, data = pd.Index(self.schema.genes), evaluator.data
         if tests_counts and self._has_other_genes(source, data):
             genes, data = self.schema.with_every_gene(source, data)
-        wanted, usable = gene_positions(gene_list, genes), data.shared_totals > 0
-        if subset_idx is not None:
-            usable &= groups.mask_of(source.obs, subset_idx, "subset_idx")
-        sides = (groupby, (group1, group2), (idx1, idx2))
+        wanted, usable = gene_positions(asked.gene_list, genes), data.shared_totals > 0
+        if asked.subset_idx is not None:
+            usable &= groups.mask_of(source.obs, asked.subset_idx, "subset_idx")
+        sides = (groupby, (asked.group1, asked.group2), (asked.idx1, asked.idx2))
         # The same cells differ from themselves under other batches.
         may_overlap = batches is not None and batches[0] != batches[1]
         grouping = groups.resolve(source.obs, usable, *sides, may_overlap)
         if within is not None:
             grouping = groups.within_each(grouping, source.obs, within)
-        if filter_outlier_cells:
+        if asked.filter_outlier_cells:
             grouping = groups.without_outliers(grouping, evaluator.collect(core.encode).z_loc)
         study = study_of(evaluator, data, self.schema, source.obs, grouping, test)
-        table = tables.table(study, genes, wanted)
+        table = tabulate(study, genes, wanted)
         if key_added is not None:
             source.uns[key_added] = for_scanpy(table, groupby, self.schema.fields.layer)
         return table
@@ -261,7 +273,7 @@ class Comparisons(State):
         """
         mean, variance = self._moments(adata, None, dof)
         source = self._source(adata)
-        scored = source if adata_sub is None else as_source(adata_sub)
+        scored = source if adata_sub is None else self._source(adata_sub)
         z = mean if adata_sub is None else self._moments(scored, None, dof)[0]
         if sample_key is None:
             raise ValueError("sample_key must name the column of samples.")

@@ -12,7 +12,7 @@ from anndata import AnnData
 from jaxscvi import core
 from jaxscvi.core.parts.rna import LATENT_SPACES
 from jaxscvi.data import writing
-from jaxscvi.data.files import Data, as_source, paths_of
+from jaxscvi.data.files import Data, paths_of
 from jaxscvi.data.select import gene_positions
 from jaxscvi.evaluate import populations, prior_samples
 from jaxscvi.evaluate.evaluator import Evaluator
@@ -180,7 +180,7 @@ class Outputs(State):
         overwrite
             Whether to replace an earlier result. A file of the counts is never replaced.
         """
-        path, source = Path(path).expanduser(), None if adata is None else as_source(adata)
+        path, source = Path(path).expanduser(), None if adata is None else self._source(adata)
         if path.resolve() in paths_of(source) | paths_of(self.adata):
             raise ValueError(f"{path} holds the counts themselves. Choose another path.")
         evaluator, genes = self._for_outputs(source, indices), self._genes(gene_list)
@@ -212,7 +212,7 @@ class Outputs(State):
         self, adata: Data | None = None, indices: Any = None, gene_list: Genes = None
     ) -> pd.DataFrame:
         """The negative binomial's mean `l * rho`, of shape (cells, genes)."""
-        return self.get_normalized_expression(adata, indices, None, gene_list, "latent")
+        return Outputs.get_normalized_expression(self, adata, indices, None, gene_list, "latent")
 
     def get_likelihood_parameters(
         self,
@@ -277,7 +277,7 @@ class Outputs(State):
         """
         require_whole("n_samples", n_samples)
         evaluator, genes = self._for_outputs(adata, indices), self._genes(gene_list)
-        counts = _mean_over(
+        counts = mean_over(
             evaluator.under(self._batches(transform_batch)),
             lambda cells: cells.draws(core.posterior_predictive, self._key, genes, n_samples),
         )
@@ -310,7 +310,7 @@ class Outputs(State):
         require_whole("n_samples", n_samples)
         require_choice("correlation_type", correlation_type, ("spearman", "pearson"))
         by_rank = correlation_type == "spearman"
-        found = _mean_over(
+        found = mean_over(
             self._for_outputs(adata, indices).under(self._batches(transform_batch)),
             lambda cells: populations.gene_correlations(cells, self._key, n_samples, by_rank),
         )
@@ -339,7 +339,8 @@ class Outputs(State):
         return prior_samples.draw(self.vae, self.variables, self.schema, n_cells, batch, seed)
 
 
-def _mean_over(each: list[Evaluator], output: Callable[[Evaluator], np.ndarray]) -> np.ndarray:
+def mean_over(each: list[Evaluator], output: Callable[[Evaluator], np.ndarray]) -> np.ndarray:
+    """The mean of an `output` under several batches."""
     return output(each[0]) if len(each) == 1 else sum(output(cells) / len(each) for cells in each)  # type: ignore[return-value]
 
 

@@ -9,7 +9,7 @@ from anndata import AnnData
 
 from jaxscvi.data import padding
 from jaxscvi.data.checks import panels_in, require_most_genes
-from jaxscvi.data.files import Data, Source, as_source
+from jaxscvi.data.files import Data, Source
 from jaxscvi.data.labels import given_labels, label_codes
 from jaxscvi.data.schema import Schema
 from jaxscvi.data.select import match_genes
@@ -119,8 +119,8 @@ class Queries(State):
         parts = [
             name.removeprefix("freeze_") for name, x in flags.items() if x is not None and not x
         ]
-        reference, source = _contents(reference_model), as_source(adata)
-        cls.from_contents(reference, None)  # It refuses another kind of model.
+        reference = _contents(reference_model)
+        source = cls.from_contents(reference, None)._source(adata)  # It refuses another kind.
         if inplace_subset_query_vars:
             cls.prepare_query_anndata(source, reference_model)
         mapping.mark(reference.schema, source)

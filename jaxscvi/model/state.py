@@ -10,7 +10,7 @@ import numpy as np
 from jaxscvi import core
 from jaxscvi.data.dataset import Dataset
 from jaxscvi.data.fields import Fields
-from jaxscvi.data.files import Data, Source, as_source
+from jaxscvi.data.files import Data, Source
 from jaxscvi.data.schema import Schema
 from jaxscvi.data.select import cell_positions
 from jaxscvi.evaluate.evaluator import Evaluator
@@ -54,15 +54,15 @@ class State:
     ) -> Self:
         """A model of this class. Give `encoded` if `adata` is checked already."""
         if contents.kind != cls.kind:
-            hint = ", and SCANVI.from_scvi_model to add labels" if cls.kind == "SCANVI" else ""
-            found = contents.kind
+            found, lacks_labels = contents.kind, (contents.kind, cls.kind) == ("SCVI", "SCANVI")
+            hint = ", and SCANVI.from_scvi_model to add labels" if lacks_labels else ""
             raise ValueError(f"{cls.__name__} cannot open this {found} model. Use {found}{hint}.")
         model = cls.__new__(cls)
         State.__init__(model, contents, None)
         if encoded is None:
             model.adata = adata
         else:
-            model._attached = Attached(as_source(adata), encoded, batches_checked=True)
+            model._attached = Attached(model._source(adata), encoded, batches_checked=True)
         return model
 
     @classmethod
@@ -81,13 +81,14 @@ class State:
     @property
     def adata(self) -> Any:
         """The data that methods use by default. Assign to it to check and use others."""
-        return self._attached and self._attached.source
+        source = self._attached and self._attached.source
+        return getattr(source, "mudata", source)
 
     @adata.setter
     def adata(self, adata: Data | None) -> None:
         attached = None
         if adata is not None:
-            data = encode(self.contents, source := as_source(adata), shared=True)
+            data = encode(self.contents, source := self._source(adata), shared=True)
             attached = Attached(source, data, batches_checked=self._stage is Stage.NEW)
         self._attached, self._interrupted = attached, None  # A run on other data cannot resume.
 
@@ -171,6 +172,7 @@ class State:
         if self._attached is None:
             name = type(self).__name__
             raise ValueError(f"This {name} has no data. Pass adata to load(), or to each output.")
+        self._attached.source = self._source(None)  # That of a MuData is made anew, to follow it.
         return self._attached
 
     def _training_data(self) -> Dataset:
@@ -179,7 +181,8 @@ class State:
 
     def _source(self, adata: Data | None) -> Source:
         """The data of a call, by default the model's own."""
-        return self.adata if adata is None else as_source(adata)
+        data: Any = self.adata if adata is None else adata
+        return data if data is None else self.schema.source_of(data)
 
     def _select(self, adata: Data | None, indices: Any = None) -> Evaluator:
         """The model, trained or not, on the cells of a call."""
@@ -190,7 +193,7 @@ class State:
         elif adata is self.adata:
             data = self._require_data().current(self.contents)
         else:
-            data = encode(self.contents, as_source(adata))
+            data = encode(self.contents, self._source(adata))
         if not len(rows := cell_positions(indices, data.names)):
             raise ValueError(
                 "indices is empty: it picks no cell. If it is validation_indices or test_indices, "

@@ -55,7 +55,7 @@ class Storage(State):
                 raise ValueError("The data are on disk already. Pass their paths to load instead.")
             self._require_data().current(self.contents)  # It raises if the counts have changed.
             options = {"compression": compression, "compression_opts": compression_opts}
-            write_data = partial(writing.write_whole, adata=self.adata, **options)
+            write_data = partial(writing.write_whole, adata=self._source(None), **options)
         folder, prefix, own = Path(dir_path).expanduser(), prefix or "", self._attached
         path = (folder / (prefix + saved_model.DATA)).resolve()
         has_data = own is not None and own.saved_at == path
@@ -136,7 +136,8 @@ class Storage(State):
         types = (minified.WITHOUT_COUNTS, minified.WITH_COUNTS)
         require_choice("minified_data_type", minified_data_type, types)
         evaluator, adata = self._for_outputs(None), self.adata
-        if not isinstance(adata, anndata.AnnData) or self.vae.posterior or self.vae.modalities:
+        has_more = self.vae.modalities or self.vae.config.n_proteins
+        if not isinstance(adata, anndata.AnnData) or self.vae.posterior or has_more:
             raise ValueError("Minifying needs an AnnData, a normal posterior, and RNA alone.")
         if minified_data_type == minified.WITH_COUNTS:
             evaluator.data.require_counts(minified_data_type)

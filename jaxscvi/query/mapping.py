@@ -101,7 +101,8 @@ def _with_new_levels(reference: Schema, query: Source, origin: pd.Categorical) -
             message = "The reference lacks the query's label(s) %s, so it cannot predict them."
             logger.warning(message, some(lacking))
     namesakes = reference.namesakes | namesakes
-    return replace(reference, fields=fields, levels=levels, namesakes=namesakes)
+    proteins = reference.proteins and reference.proteins.learn(query, fields)
+    return replace(reference, fields=fields, levels=levels, namesakes=namesakes, proteins=proteins)
 
 
 def _settle_known_names(

@@ -15,12 +15,15 @@ from jaxscvi import core
 from jaxscvi.core.recipe import is_long_run
 from jaxscvi.core.vae import PARTS
 from jaxscvi.data.fields import Fields
+from jaxscvi.data.proteins import Proteins
 from jaxscvi.data.schema import Schema
 from jaxscvi.saving import manifest
-from jaxscvi.saving.scvi_tools import archive, settings, weights
+from jaxscvi.saving.scvi_tools import archive, settings, totalvi, weights
 
 DATA, THEIRS = "adata.h5ad", "model.pt"
 _MOST_CELLS = 500_000_000
+_READERS = dict.fromkeys(["SCVI", "SCANVI"], (settings.read, weights.Converter))
+_READERS["TOTALVI"] = (totalvi.read, totalvi.TotalConverter)
 
 
 class Contents(NamedTuple):
@@ -138,23 +141,27 @@ def _schema(description: dict[str, Any], config: core.Config) -> Schema:
         stored |= {"unmeasured_genes": padded, "padded_batches": list(padded)}
         n_epochs = 0 if config.earlier_levels else len(description["history"])
         stored["long_trained"] = is_long_run(n_epochs)
+    if stored.get("proteins"):
+        stored["proteins"] = Proteins(**stored["proteins"])
     return Schema(**stored | {"fields": Fields(**stored["fields"])})
 
 
 def _from_scvi_tools(path: Path) -> Contents:
     found = archive.read(path)
     try:
-        schema, config = settings.read(found)
-        vae, variables = core.VAE(config), weights.convert(config, found["model_state_dict"])
+        if (kind := found["attr_dict"]["registry_"]["model_name"]) not in _READERS:
+            raise NotImplementedError(f"the model {kind}")
+        read, converter = _READERS[kind]
+        schema, config = read(found, settings.options_of(found))
+        vae, variables = core.VAE(config), converter(config, found["model_state_dict"]).variables()
         core.check_variables(vae, variables)
     except NotImplementedError as error:
         raise ValueError(f"{path} has {error}, which jaxscvi does not implement.") from None
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ValueError(
-            f"{path} is not laid out as scvi-tools saves an SCVI or a SCANVI: {error!r}. If it is "
+            f"{path} is not laid out as scvi-tools saves its models: {error!r}. If it is "
             "old, load and save it with a current scvi-tools."
         ) from error
-    kind = found["attr_dict"]["registry_"]["model_name"]
     return Contents(kind, schema, vae, jax.device_put(variables), [], 0, settings.split(found))
 
 

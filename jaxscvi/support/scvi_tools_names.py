@@ -49,6 +49,7 @@ _OWN_OPTIMIZER = "Pass any optax optimiser as optimizer."
 _WATCHING = "Pass callbacks=[f], and f(model, epoch, metrics) is called after each epoch."
 _CHECKPOINTS = "Pass checkpoint_dir to resume a run, or early_stopping=True to keep its best epoch."
 _FOR_MARKERS = "For the genes behind a label, run differential_expression on the predictions."
+_MIXING = "Batches mix without an adversary. For more, pass penalties=[jaxscvi.core.MMD()]."
 _BY_NAME = "A model keeps its own fields, and checks any adata that it is given against them."
 
 _DATA = _refused("registry datamodule dataloader", _ON_DISK)
@@ -67,6 +68,11 @@ _MODEL = {
     **_refused("use_labels_groups", "Labels have no groups. Leave it out.", False),
     **_refused("y_prior", "Labels are equally likely. To weigh them, pass n_samples_per_label."),
     "batch_embedding_kwargs": Unpacked(),
+    "gene_dispersion": Renamed("dispersion"),
+    "n_layers_encoder": Renamed("n_layers"),
+    "dropout_rate_encoder": Renamed("dropout_rate"),
+    **_harmless("empirical_protein_background_prior bias"),  # Both always start from the data.
+    **_refused("protein_dispersion", "Each protein has one dispersion.", "protein"),
 }
 _OPTIMIZER = Unpacked({"optimizer": Only(("Adam", "AdamW"), _OWN_OPTIMIZER)})
 _TRAIN = {
@@ -84,7 +90,7 @@ _TRAIN = {
     **_refused("logger log_save_dir learning_rate_monitor on_step", _WATCHING, False),
     **_refused("on_epoch", "The history always has a row for each epoch.", True),
     **_refused("enable_checkpointing ckpt_path", _CHECKPOINTS, False),
-    **_refused("adversarial_classifier", "Pass penalties=[jaxscvi.core.MMD()].", False),
+    **_refused("adversarial_classifier scale_adversarial_loss", _MIXING, False, "auto"),
     **_refused("max_steps min_steps min_epochs", "Pass max_epochs or n_epochs.", -1),
     **_refused("max_time", f"{_WATCHING} It stops the run by raising StopIteration."),
     **_refused("limit_train_batches limit_val_batches", "Pass train_size or validation_size.", 1),
@@ -104,6 +110,7 @@ _COMPARING = {
     **_harmless("use_permutation m_permutation"),  # How the Monte-Carlo pairs are formed.
     **_refused("threshold_counts", "No offset is estimated. Pass pseudocounts for one.", 0.01),
     **_refused("change_fn m1_domain_fn", "Pass delta, or use the lfc_ columns.", "log-fold"),
+    **_refused("scale_protein sample_protein_mixing", "Proteins are tested as counts.", False),
     **_refused("cred_interval_lvls", "lfc_lower and lfc_upper bound the central 95%.", []),
 }
 _LOADING = _DATA | _DEVICE
@@ -143,7 +150,8 @@ ATTRIBUTES = {
     "init_params_": "model.vae.config has the model's options.",
     "get_importance_weights": 'Pass weights="importance" to get_normalized_expression.',
     "convert_legacy_save": "Convert a model from before 0.15 with scvi-tools itself, then load it.",
-    "prepare_query_mudata": "Pass the RNA modality to prepare_query_anndata.",
+    "prepare_query_mudata": "Leave it out: load_query_data needs no padding.",
+    "minify_mudata": "A model with proteins cannot be minified.",
     **_each(
         "get_normalized_function_name get_normalized_function_name_",
         "It is always get_normalized_expression.",
@@ -160,7 +168,7 @@ ATTRIBUTES = {
 }
 
 # What to write instead of a name in one of scvi-tools' modules.
-_NOT_YET = "It has SCVI and SCANVI. Use scvi-tools for this one, or see docs/adding-a-model.md."
+_NOT_YET = "Use scvi-tools for this one, or see docs/adding-a-model.md."
 MEMBERS = {
     "jaxscvi": {
         **_each("module nn", "jaxscvi.core has the model's parts."),
@@ -170,12 +178,12 @@ MEMBERS = {
         "utils": "Those serve scvi-tools' own code.",
     },
     "jaxscvi.model": {
-        **_each("TOTALVI LinearSCVI AUTOZI PEAKVI CondSCVI DestVI MULTIVI AmortizedLDA", _NOT_YET),
+        **_each("AUTOZI PEAKVI CondSCVI DestVI MULTIVI AmortizedLDA", _NOT_YET),
         **_each("JaxSCVI mlxSCVI", "Use SCVI."),
         "utils": "For a picture, use scanpy.tl.umap or jaxscvi.pl.embedding.",
     },
     "jaxscvi.external": _each(
-        "SCAR SOLO GIMVI JointEmbeddingSCVI JointEmbeddingVAE Decipher RNAStereoscope Tangram "
+        "SCAR GIMVI JointEmbeddingSCVI JointEmbeddingVAE Decipher RNAStereoscope Tangram "
         "SpatialStereoscope CellAssign TOTALANVI SCBASSET POISSONVI ContrastiveVI SysVI VELOVI "
         "MRVI METHYLVI METHYLANVI RESOLVI SCVIVA CYTOVI DIAGVI DRVI VIVS",
         _NOT_YET,

@@ -172,4 +172,5 @@ def _recipe_epochs(
         return recipe.query_epochs(feed.steps_per_epoch, n_new)
     density = feed.data.facts.n_detected[feed.rows].mean() / config.n_genes
     epochs = of_size(len(feed.rows), density, config.n_genes)
+    epochs *= recipe.PROTEIN_STRETCH if config.n_proteins else 1
     return min(epochs, recipe.MOST_LABEL_EPOCHS) if config.n_labels and not fresh else epochs

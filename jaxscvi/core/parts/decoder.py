@@ -27,16 +27,29 @@ class Decoder(nn.Module):
 
     @nn.compact
     def __call__(self, z: Array, covariates: Array, train: bool) -> tuple[Array | float, ...]:
-        config = self.config
-        h = HiddenLayers(config, "decoder", name="hidden")(z, covariates, train)
+        config, (h, for_gate) = self.config, self.states(z, covariates, train)
         head = partial(wide_layer(config, train), config.n_genes, use_bias=False)
         logits = head(kernel_init=fan_in_uniform(0.1), name="rho")(h)
-        likelihood, slow = LIKELIHOODS[config.gene_likelihood], GATE_SPEED * h
+        likelihood, slow = LIKELIHOODS[config.gene_likelihood], GATE_SPEED * for_gate
         head = partial(head, kernel_init=nn.initializers.zeros)
         gate = head(name="gate")(slow[:, : config.gate_units]) if likelihood.has_gate else 0.0
         if config.dispersion == "gene-cell" and likelihood.has_dispersion:
             return logits, gate, head(name="theta")(slow)
         return logits, gate
+
+    def states(self, z: Array, covariates: Array, train: bool) -> tuple[Array, Array]:
+        """What the head of `rho` sees, and what the other heads do: shape (cells, any width)."""
+        h = HiddenLayers(self.config, "decoder", name="hidden")(z, covariates, train)
+        return h, h
+
+
+class LinearDecoder(Decoder):
+    """No hidden layer (Svensson et al. 2020). The loadings are `SPEED` times `rho`'s kernel."""
+
+    SPEED = 3.0  # A few factors must span what a hundred hidden units would.
+
+    def states(self, z: Array, covariates: Array, train: bool) -> tuple[Array, Array]:
+        return self.SPEED * z, z
 
 
 class GeneOffsets(nn.Module):

@@ -31,7 +31,7 @@ class HiddenLayers(nn.Module):
     def __call__(self, h: Array, covariates: Array | None, train: bool) -> Array:
         config = self.config
         rate = config.dropout_rate if self.network == "encoder" else config.decoder_dropout_rate
-        for i in range(config.n_layers):
+        for i in range(config.layers_of(self.network)):
             batch_norm = config.use_batch_norm in (self.network, "both")
             dense = wide_layer(config, train)(
                 config.n_hidden, not batch_norm, kernel_init=fan_in_uniform(1), name=f"dense_{i}"

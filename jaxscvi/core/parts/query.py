@@ -13,7 +13,8 @@ from jaxscvi.core.config import Config
 from jaxscvi.core.parts.context import Context, Covariates, level_codes
 
 # How fast each kind of weight learns, as a multiple of the optimiser's rate.
-_SPEEDS = {"borrowed": 10.0, "shift": 0.3, "scale": 0.3, "rho": 10.0, "gate": 1.0, "theta": 1.0}
+_SPEEDS = {"borrowed": 10.0, "shift": 0.3, "scale": 0.3, "rho": 10.0}
+_SPEEDS |= {"background": 10.0, "lift": 10.0}
 
 
 class QueryWeights(nn.Module):
@@ -27,13 +28,12 @@ class QueryWeights(nn.Module):
     number: int
 
     @nn.compact
-    def __call__(self, name: str, cells: Cells, n_cells: int) -> Array:
-        """Each cell's row of one table: shape (cells, genes) for all but "borrowed"."""
-        config, zeros = self.config, nn.initializers.zeros
-        width = sum(config.reference_levels) if name == "borrowed" else config.n_genes
+    def __call__(self, name: str, width: int, cells: Cells, n_cells: int) -> Array:
+        """Each cell's row of one table: shape (cells, width)."""
+        zeros, levels = nn.initializers.zeros, self._new_levels(cells, n_cells)
         # Zeros at the start treat a new batch as the reference's average one.
         table = nn.Dense(width, False, kernel_init=zeros, precision="highest", name=name)
-        return _SPEEDS[name] * table(jnp.concatenate(self._new_levels(cells, n_cells), axis=1))
+        return _SPEEDS.get(name, 1.0) * table(jnp.concatenate(levels, axis=1))
 
     def _new_levels(self, cells: Cells, n_cells: int) -> list[Array]:
         history = (*self.config.earlier_levels, self.config.levels)[self.number :]
@@ -45,18 +45,19 @@ class QueryWeights(nn.Module):
 
     def borrowed_levels(self, cells: Cells, n_cells: int) -> Array:
         """A new level as a learned blend of the reference's: shape (cells, reference levels)."""
-        logits, blends = self("borrowed", cells, n_cells), []
         widths = self.config.reference_levels
+        logits, blends = self("borrowed", sum(widths), cells, n_cells), []
         for new, width in zip(self._new_levels(cells, n_cells), widths, strict=True):
             blends.append(new.sum(axis=1, keepdims=True) * jax.nn.softmax(logits[:, :width]))
             logits = logits[:, width:]
         return jnp.concatenate(blends, axis=1)
 
     def adapt(self, name: str, values: Array, cells: Cells, n_cells: int) -> Array:
-        """Shift and scale each gene of the encoder's "features", or add to its other `values`."""
-        if name != "features":
-            return values + self(name, cells, n_cells)
-        return values * (1 + self("scale", cells, n_cells)) + self("shift", cells, n_cells)
+        """Shift and scale each column of any "features" of the encoder, or add to other values."""
+        given, assay = (values.shape[1], cells, n_cells), name.removesuffix("features")
+        if assay == name:
+            return values + self(name, *given)
+        return values * (1 + self(f"{assay}scale", *given)) + self(f"{assay}shift", *given)
 
 
 @dataclass(frozen=True)

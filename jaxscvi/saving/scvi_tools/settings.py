@@ -1,5 +1,6 @@
 """From the settings of a scvi-tools model to our schema and configuration."""
 
+from collections import ChainMap
 from typing import Any
 
 import numpy as np
@@ -36,17 +37,16 @@ _HARMLESS |= {"extra_payload_autotune", "registry", "datamodule"}
 BATCH_EMBEDDING = "_embeddings_dict.batch.weight"
 
 
-def read(saved: dict[str, Any]) -> tuple[Schema, core.Config]:
+def options_of(saved: dict[str, Any]) -> dict[str, Any]:
+    """The arguments that the model was made with."""
+    arguments = saved["attr_dict"]["init_params_"]
+    return dict(ChainMap(*arguments["kwargs"].values(), arguments["non_kwargs"]))
+
+
+def read(saved: dict[str, Any], options: dict[str, Any]) -> tuple[Schema, core.Config]:
     """Raise `NotImplementedError`, naming the setting, for a model that we would only resemble."""
-    attributes = saved["attr_dict"]
-    registry, arguments = attributes["registry_"], attributes["init_params_"]
-    if registry["model_name"] not in ("SCVI", "SCANVI"):
-        raise NotImplementedError(f"the model {registry['model_name']}")
-    if not attributes["is_trained_"]:
+    if not saved["attr_dict"]["is_trained_"]:
         raise NotImplementedError("untrained weights")
-    options = dict(arguments["non_kwargs"])
-    for group in arguments["kwargs"].values():
-        options |= group
     for name, value in options.items():
         unset = value is None or (isinstance(value, dict) and not value)
         if not (name in {*_SHARED, *_TRANSLATED, *_HARMLESS} or unset):

@@ -17,21 +17,6 @@ from jaxscvi.saving.scvi_tools.settings import BATCH_EMBEDDING
 _SPARE = ("l_encoder.", "decoder.px_r_decoder.", "decoder.px_dropout_decoder.", "px_r", "pyro_")
 
 
-def convert(config: core.Config, tensors: dict[str, Any]) -> core.Variables:
-    """Raise `NotImplementedError` if a tensor has no place here."""
-    converter = _Converter(config, dict(tensors))
-    converter.encoder()
-    converter.decoder()
-    if config.n_labels:
-        converter.labels()
-    converter.statistics()
-    for name in converter.tensors:
-        if not name.startswith(_SPARE) and not name.endswith("num_batches_tracked"):
-            raise NotImplementedError(f"the weights {name}")
-    arrays = {path: np.array(a, np.float32, order="C") for path, a in converter.arrays.items()}
-    return unflatten_dict(arrays, sep="/")
-
-
 class _Places(NamedTuple):
     """Where the covariates of their first layer, and of their later ones, lie among ours."""
 
@@ -50,21 +35,39 @@ def _covariate_places(config: core.Config) -> _Places:
     return _Places(first, one_hot, n_embedded + levels.sum() + config.n_continuous)
 
 
-class _Converter:
+class Converter:
+    """It takes each tensor out of its `tensors` as it finds a place for it."""
+
     def __init__(self, config: core.Config, tensors: dict[str, Any]) -> None:
-        self.config, self.tensors = config, tensors
+        self.config, self.tensors = config, dict(tensors)
         self.arrays: dict[str, Any] = {}
         self.places = _covariate_places(config)
 
-    def encoder(self) -> None:
+    def variables(self) -> core.Variables:
+        """Raise `NotImplementedError` if a tensor has no place here."""
+        self._encoder()
+        self._decoder()
+        if self.config.n_labels:
+            self._labels()
+        self._statistics()
+        for name in self.tensors:
+            if not name.startswith(_SPARE) and not name.endswith("num_batches_tracked"):
+                raise NotImplementedError(f"the weights {name}")
+        arrays = {path: np.array(a, np.float32, order="C") for path, a in self.arrays.items()}
+        return unflatten_dict(arrays, sep="/")
+
+    def _encoder(self) -> None:
         config = self.config
-        inputs = (config.n_genes, self.places if config.encode_covariates else None)
+        inputs = (
+            config.n_genes + config.n_proteins,
+            self.places if config.encode_covariates else None,
+        )
         self._gaussian("z_encoder", "encoder", "encoder/z", config, *inputs)
         if config.library == "latent":
             shallow = replace(config, n_layers=1)
             self._gaussian("l_encoder", "encoder", "encoder/library", shallow, *inputs)
 
-    def decoder(self) -> None:
+    def _decoder(self) -> None:
         config, arrays = self.config, self.arrays
         inputs = (config.n_latent, self.places)
         self._hidden("decoder.px_decoder", "decoder", "decoder/hidden", config, *inputs)
@@ -95,7 +98,7 @@ class _Converter:
         arrays["params/log_theta/kernel"] = log_theta - INITIAL_LOG_THETA
         arrays["params/log_theta/bias"] = np.zeros(config.n_genes)
 
-    def labels(self) -> None:
+    def _labels(self) -> None:
         config = replace(self.config, deeply_inject_covariates=True)
         labels = np.arange(config.n_labels)
         inputs = (config, config.n_latent, _Places(labels, labels, len(labels)))
@@ -109,7 +112,7 @@ class _Converter:
         self.arrays["statistics/labels/shares"] = self.tensors.pop("y_prior").ravel()
         self.arrays["statistics/labels/weights"] = np.ones(config.n_labels)
 
-    def statistics(self) -> None:
+    def _statistics(self) -> None:
         """The file has no batch sizes, and library priors only if its library is latent."""
         config = self.config
         unknown = np.zeros(config.n_batches)
@@ -147,7 +150,7 @@ class _Converter:
         n_inputs: int,
         places: _Places | None,
     ) -> None:
-        for i in range(config.n_layers):
+        for i in range(config.layers_of(network)):
             layer = f"{theirs}.fc_layers.Layer {i}"
             kernel, bias = self._linear(f"{layer}.0")
             kernel, extra = np.split(kernel, [config.n_hidden if i else n_inputs])

@@ -1,0 +1,40 @@
+"""`LinearSCVI`: `SCVI` with a decoder that can be read."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxscvi.core.parts.decoder import LinearDecoder
+from jaxscvi.data.files import Data
+from jaxscvi.model.arguments import checking_arguments, passing_on_to
+from jaxscvi.model.base import BaseModel
+from jaxscvi.model.scvi import SCVI
+
+
+@checking_arguments
+class LinearSCVI(BaseModel):
+    """Linearly decoded scVI (Svensson et al. 2020): each dimension of `z` is a factor of genes.
+
+    It takes the options of `SCVI`, by default with ``preset="paper"`` and no zero inflation.
+    """
+
+    kind = "LinearSCVI"
+    setup_anndata = SCVI.setup_anndata
+
+    @passing_on_to(SCVI.__init__)
+    def __init__(self, adata: Data, **options: Any) -> None:
+        if options.get("decoder"):
+            raise ValueError("LinearSCVI has its own decoder. Pass yours to SCVI.")
+        options = {"preset": "paper", "gene_likelihood": "nb", **options}
+        scvi = SCVI(adata, **options)
+        vae = scvi.vae.clone(config=replace(scvi.vae.config, linear_decoder=True, gate_units=None))
+        super().__init__(scvi.contents._replace(kind=self.kind, vae=vae), scvi._attached)
+
+    def get_loadings(self) -> pd.DataFrame:
+        """How far one unit of each factor moves each gene's log-expression: (genes, n_latent)."""
+        loadings = LinearDecoder.SPEED * np.asarray(
+            self.variables["params"]["decoder"]["rho"]["kernel"]
+        )
+        return pd.DataFrame(loadings.T, self.schema.genes).add_prefix("Z_")
