@@ -5,7 +5,7 @@ import jaxscvi
 
 # From the bottom up. A module may import from its own layer and from those before it.
 LAYERS = [
-    {"support", "__version__", "external"},
+    {"support", "__version__"},
     {"compiler"},
     {"distributions"},
     {"core"},
@@ -13,7 +13,7 @@ LAYERS = [
     {"evaluate", "saving", "metrics", "pl"},
     {"train", "de", "query", "report"},
     {"model", "datasets"},
-    {"bench", "hub"},
+    {"bench", "external", "hub"},
     {"__init__"},
     {"cli"},
 ]

@@ -113,7 +113,8 @@ def load(folder: Path, parts: dict[str, Any], prefix: str = "") -> Contents:
             raise ValueError(f"{theirs} was saved by scvi-tools, so it takes no parts.")
         return _from_scvi_tools(theirs)
     description, variables = manifest.read(folder, _manifest_name(prefix))
-    options = description["config"]
+    if (options := description.get("config")) is None:
+        raise ValueError(f"{folder} holds a {description['model']}. Open it with that class.")
     if description["format_version"] < 3 and not options.get("scvi_tools_encoder"):
         options["log_variational"] = True  # Our own encoder took no notice of it.
     vae, split = core.VAE(core.Config(**options), **parts), variables.pop("split", None)

@@ -82,6 +82,12 @@ _TRAIN = {
     **dict.fromkeys(["plan_kwargs", "plan_config"], _OPTIMIZER),
     **dict.fromkeys(["datasplitter_kwargs", "trainer_config"], Unpacked()),
     "external_indexing": Renamed("split"),
+    # SOLO scores each cell with a classifier that never saw it, so it needs none of these.
+    **_harmless("train_size validation_size shuffle_set_split check_val_every_n_epoch"),
+    **_harmless("early_stopping early_stopping_patience early_stopping_min_delta"),
+    **_harmless("early_stopping_warmup_epochs enable_progress_bar"),
+    **_refused("lr", "SOLO sets its own rate. Leave it out.", 0.001),
+    **_refused("accelerator devices", "Use jax.default_device.", "auto", "cpu", 1),
     **_harmless("benchmark deterministic compile compile_kwargs fused_optimizer"),
     **_harmless("drop_last distributed_sampler"),  # No minibatch is short, and all are shared.
     **_harmless("enable_model_summary num_sanity_val_steps log_every_n_steps default_root_dir"),

@@ -2,7 +2,10 @@
 
 from typing import NoReturn
 
+from jaxscvi.external.solo import SOLO
 from jaxscvi.support.scvi_tools_names import no_member
+
+__all__ = ["SOLO"]
 
 
 def __getattr__(name: str) -> NoReturn:
