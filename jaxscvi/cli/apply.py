@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from anndata.utils import make_index_unique
 
-from jaxscvi.cli import folder, steps
+from jaxscvi.cli import antibodies, folder, steps
 from jaxscvi.cli.read.inputs import Inputs, kind_of
 from jaxscvi.data.columns import column, read_labels
 from jaxscvi.data.dataset import Dataset
@@ -72,7 +72,14 @@ def _write_embedding(
 ) -> None:
     z = applied.model.get_latent_representation()
     path = results.path / folder.RESULT
-    steps.write_result(applied.inputs, applied.rows, arguments, path, X_scVI=z)
+    steps.write_result(
+        applied.inputs,
+        applied.rows,
+        arguments,
+        path,
+        X_scVI=z,
+        **steps.protein_results(applied.model),
+    )
 
 
 def _apply(arguments: argparse.Namespace, results: folder.Results) -> _Applied:
@@ -89,6 +96,11 @@ def _apply(arguments: argparse.Namespace, results: folder.Results) -> _Applied:
     batch_key = arguments.batch_key or schema.fields.batch_key
     inputs, rows = steps.read_inputs(arguments, layer, batch_key)
 
+    if (
+        schema.proteins
+        and (proteins := antibodies.find(inputs, rows, schema.proteins.key)) is not None
+    ):
+        inputs.for_model_obsm[schema.proteins.key] = proteins
     names = _gene_names(inputs.adata.var, schema.genes)
     wanted = names.isin(schema.genes)
     if arguments.command == "de":

@@ -10,7 +10,7 @@ _CODES = "Exit codes: 0 done, 1 the run failed, 2 bad arguments or input, 130 in
 _EXAMPLES = {
     "fit": [
         "filtered_feature_bc_matrix.h5 -o results",
-        "control/ treated/ -o results",
+        "control/ treated/ --proteins --doublets -o results",
         "atlas.h5ad --layer counts --batch-key donor --labels-key cell_type -o reference",
         "GSE100866.csv.gz --obs cells.csv --groupby cell_type -o results",
     ],
@@ -55,6 +55,9 @@ def parser() -> argparse.ArgumentParser:
     add("--groupby", metavar="K", help="the column to find markers for (default: the clusters)")
     add("--labels-key", metavar="K", help="learn this column's labels too, for jaxscvi annotate")
     add("--unlabeled", metavar="V", default="Unknown", help="its value for no label (Unknown)")
+    add("--proteins", action="store_true", help="model the antibodies too, with totalVI")
+    add("--doublets", action="store_true", help="mark doublets, with SOLO")
+    add("--lane-key", metavar="K", help="the lanes for --doublets (the inputs, or the batches)")
     add("--n-genes", metavar="N", type=_positive, help="variable genes (2000, if over 4000)")
     add("--preset", choices=("integration", "paper"), help="paper is the paper's model")
     add("--n-latent", metavar="N", type=_positive, help="the embedding's size (20)")

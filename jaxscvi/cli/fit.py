@@ -14,7 +14,7 @@ from anndata import AnnData
 from scipy import sparse
 
 from jaxscvi import datasets
-from jaxscvi.cli import folder, steps
+from jaxscvi.cli import antibodies, folder, steps
 from jaxscvi.cli.arguments import parser
 from jaxscvi.cli.read.inputs import Inputs
 from jaxscvi.data import analysis
@@ -26,7 +26,8 @@ from jaxscvi.data.files import Source
 from jaxscvi.data.joining import with_numbered_batches_apart
 from jaxscvi.data.labels import learn_labels
 from jaxscvi.de.design import Untestable
-from jaxscvi.model import SCANVI, SCVI
+from jaxscvi.external.solo import LEAST_CELLS, SOLO
+from jaxscvi.model import SCANVI, SCVI, TOTALVI
 from jaxscvi.model.base import BaseModel
 from jaxscvi.report import page
 from jaxscvi.support import drafts
@@ -75,12 +76,22 @@ def _run(
     if arguments.labels_key is not None:
         fields = Fields(labels_key=arguments.labels_key, unlabeled_category=arguments.unlabeled)
         learn_labels(obs, fields)
+    _check_doublet_options(obs, arguments)
+    if arguments.proteins:
+        if arguments.labels_key is not None:
+            raise ValueError("--labels-key trains a model of RNA alone, so takes no --proteins.")
+        if (proteins := antibodies.find(inputs, rows)) is None:
+            raise ValueError(f"--proteins found no {antibodies.KEY} among the features or in obsm.")
+        inputs.for_model_obsm[antibodies.KEY] = proteins
 
     genes = _genes(inputs, rows, batch_key, arguments.n_genes, arguments.seed)
     model = _trained(inputs.for_model(genes, rows), batch_key, arguments)
     try:
         steps.write_model(model, draft / folder.MODEL)
-        markers = _write_results(inputs, rows, model, arguments, draft)
+        doublets = (
+            _doublets(inputs, rows, model, arguments.lane_key) if arguments.doublets else None
+        )
+        markers = _write_results(inputs, rows, model, arguments, draft, doublets)
     except Exception as error:
         error.add_note(f"{arguments.output} is as it was.")
         _rescue(model, error)
@@ -112,6 +123,32 @@ def _batch_key(inputs: Inputs, asked: str | None) -> str | None:
     return asked
 
 
+def _check_doublet_options(obs: pd.DataFrame, arguments: argparse.Namespace) -> None:
+    if arguments.lane_key is not None:
+        if not arguments.doublets:
+            raise ValueError("--lane-key goes with --doublets.")
+        read_labels(obs, arguments.lane_key)
+    if arguments.doublets and len(obs) < LEAST_CELLS:
+        raise ValueError(
+            f"--doublets needs at least {LEAST_CELLS} cells, and there are {len(obs)}."
+        )
+
+
+def _doublets(
+    inputs: Inputs, rows: np.ndarray, model: BaseModel, lane_key: str | None
+) -> np.ndarray:
+    """Mark them in the inputs' `obs`, and return the mask of the cells that are called."""
+    logger.info("Looking for doublets.")
+    if lane_key is None and len(inputs.origin.categories) > 1:
+        model.adata.obs[lane_key := "input of this run"] = inputs.origin[rows]
+    solo, obs = SOLO.from_scvi_model(model, lane_key=lane_key), inputs.adata.obs
+    solo.train()
+    chance, calls = solo.predict()["doublet"].to_numpy(), pd.Categorical(solo.predict(soft=False))
+    steps.add_column(obs, "doublet_probability", steps.in_all_rows(chance, rows, len(obs)))
+    steps.add_column(obs, "doublet", steps.in_all_rows(calls, rows, len(obs)))
+    return calls == "doublet"
+
+
 def _genes(
     inputs: Inputs, rows: np.ndarray, batch_key: str | None, n_genes: int | None, seed: int
 ) -> np.ndarray:
@@ -136,7 +173,11 @@ def _genes(
 def _trained(cells: Source, batch_key: str | None, arguments: argparse.Namespace) -> BaseModel:
     data = {"layer": arguments.layer, "check_counts": not arguments.no_check_counts}
     chosen = {name: getattr(arguments, name) for name in ("preset", "n_latent", "seed")}
-    model: Any = SCVI(cells, batch_key=batch_key, **chosen, **data)
+    if arguments.proteins:
+        TOTALVI.setup_anndata(cells, antibodies.KEY, **data)
+    model: Any = (TOTALVI if arguments.proteins else SCVI)(
+        cells, batch_key=batch_key, **chosen, **data
+    )
     n_cells = np.count_nonzero(model.get_total_counts())
     if n_cells < 3:
         raise ValueError(f"Only {n_cells} cell(s) have counts, and a fit needs at least 3.")
@@ -152,7 +193,12 @@ def _trained(cells: Source, batch_key: str | None, arguments: argparse.Namespace
 
 
 def _write_results(
-    inputs: Inputs, rows: np.ndarray, model: BaseModel, arguments: argparse.Namespace, draft: Path
+    inputs: Inputs,
+    rows: np.ndarray,
+    model: BaseModel,
+    arguments: argparse.Namespace,
+    draft: Path,
+    doublets: np.ndarray | None,
 ) -> pd.DataFrame:
     adata, z = inputs.adata, np.asarray(model.get_latent_representation())
     logger.info("Laying out and clustering the cells.")
@@ -162,7 +208,8 @@ def _write_results(
         of_all = of_all.add_categories("empty droplet").fillna("empty droplet")
     steps.add_column(adata.obs, "leiden", of_all)
     adata.uns.pop("leiden_colors", None)
-    steps.write_result(inputs, rows, arguments, draft / folder.RESULT, X_scVI=z, X_umap=umap)
+    embeddings = {"X_scVI": z, "X_umap": umap} | steps.protein_results(model)
+    steps.write_result(inputs, rows, arguments, draft / folder.RESULT, **embeddings)
 
     groupby = arguments.groupby
     if is_clustered := groupby is None or groupby not in model.adata.obs:
@@ -178,7 +225,7 @@ def _write_results(
 
     settings = {"command": arguments.command_line, "epochs": len(model.history["elbo_train"])}
     n_droplets = None if arguments.keep_droplets else adata.n_obs - len(rows)
-    run = page.Run(umap, markers, settings, n_droplets, is_clustered)
+    run = page.Run(umap, markers, settings, n_droplets, is_clustered, doublets)
     for finding in page.write(model, draft / folder.REPORT, groupby, run=run):
         if finding.ok is False:
             logger.warning("%s: %s", finding.topic, finding.text)

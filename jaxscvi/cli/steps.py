@@ -84,6 +84,8 @@ def in_all_rows(values: Any, rows: np.ndarray, n_rows: int) -> Any:
     """The `values` of the cells at `rows`, with missing ones for the droplets between them."""
     if len(rows) == n_rows:
         return values
+    if isinstance(values, pd.DataFrame):
+        return values.set_axis(rows).reindex(range(n_rows))
     places = np.full(n_rows, -1)
     places[rows] = np.arange(len(rows))
     return pd.api.extensions.take(values, places, allow_fill=True)
@@ -98,9 +100,21 @@ def write_result(
 ) -> None:
     """Write the inputs, with `embeddings` of `rows` in `obsm` and the run's settings in `uns`."""
     for name, values in embeddings.items():
-        add_column(found.adata.obsm, name, in_all_rows(values, rows, found.adata.n_obs))
+        values = in_all_rows(values, rows, found.adata.n_obs)
+        if isinstance(values, pd.DataFrame):
+            values = values.set_axis(found.adata.obs_names)
+        add_column(found.adata.obsm, name, values)
     found.adata.uns["jaxscvi"] = json.dumps(vars(arguments) | versions(), default=str)
     found.write(path)
+
+
+def protein_results(model: Any) -> dict[str, pd.DataFrame]:
+    """What a model with proteins adds to the result's `obsm`."""
+    if not model.schema.proteins:
+        return {}
+    denoised = model.get_normalized_expression(gene_list=model.schema.genes[:1])[1]
+    chance = model.get_protein_foreground_probability()
+    return {"protein_denoised": denoised, "protein_foreground_probability": chance}
 
 
 def train(model: Any, **options: Any) -> None:

@@ -9,6 +9,7 @@ import numpyro.distributions as dist
 from jax import Array
 
 from jaxscvi.core.cells import Cells
+from jaxscvi.core.parts.priors import HierarchicalPrior
 from jaxscvi.core.vae import VAE, Variables
 from jaxscvi.core.variational_model import Model
 
@@ -25,7 +26,8 @@ def model(
 ) -> Array:
     """The generative process, with sample sites "z", "library" (if it is latent) and "x".
 
-    A further modality adds a site for its assay, and one for each latent of its own.
+    A further modality adds a site for its assay, and one for each latent of its own. scANVI
+    adds "u" and the discrete "y", whose guide needs `TraceGraph_ELBO` to train.
 
     The weights are one parameter site, "scvi_params", which starts at ``variables["params"]``.
     Batch norm uses its stored statistics, and nothing is dropped out.
@@ -47,7 +49,10 @@ def model(
     with in_plate as rows:
         cells = jax.tree.map(jnp.asarray, cells).take(rows)
         context = parts.context(cells, len(rows), False)
-        draws = {"z": numpyro.sample("z", parts.prior.distribution(cells))}
+        if isinstance(parts.prior, HierarchicalPrior):
+            draws = {"z": numpyro.sample("z", parts.prior.sample_parents(numpyro.sample, cells))}
+        else:
+            draws = {"z": numpyro.sample("z", parts.prior.distribution(cells))}
         for modality in parts.modalities:
             for name, prior in modality.priors(draws["z"], cells, context).items():
                 draws[name] = numpyro.sample(name, prior)
@@ -67,6 +72,8 @@ def guide(
         cells = jax.tree.map(jnp.asarray, cells).take(rows)
         q, context = parts.encode(cells), parts.context(cells, len(rows), False)
         z = numpyro.sample("z", q.z)
+        if isinstance(parts.prior, HierarchicalPrior):
+            parts.prior.infer_parents(numpyro.sample, z, cells)
         for name, posterior, _ in parts.latents(q, z, cells, context):
             numpyro.sample(name, posterior)
     return z

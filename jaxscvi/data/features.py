@@ -8,9 +8,10 @@ import pandas as pd
 _KIND_COLUMNS = ("feature_types", "feature_type", "modality")
 # Cell Ranger's kinds of feature, and the short forms of muon, Seurat and Open Problems.
 _RNA = {"gene expression", "gex", "rna"}
-_OTHER_ASSAYS = {
-    "antibody capture", "antigen capture", "crispr guide capture", "multiplexing capture", "custom",
-    "peaks", "protein expression", "adt", "antibody", "atac", "hto", "prot", "protein",
+ANTIBODIES = {"antibody capture", "protein expression", "adt", "antibody", "prot", "protein"}
+_OTHER_ASSAYS = ANTIBODIES | {
+    "antigen capture", "crispr guide capture", "multiplexing capture", "custom", "peaks", "atac",
+    "hto",
 }  # fmt: skip
 _NOT_A_GENE = re.compile(
     r"^X?__\w+$|^(no_feature|ambiguous|too_low_aQual|not_aligned|alignment_not_unique)$"  # HTSeq

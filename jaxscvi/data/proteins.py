@@ -95,13 +95,16 @@ class Proteins:
             raise ValueError(f"No cell has a count of the protein(s) {blank} of {self._place}.")
         # A protein that no training cell has is taken as measured, so that its outputs are zero.
         is_filler = (most == 0) & ((most > 0).any() | is_query) & (not self.zeros_are_counts)
-        lacking = {str(p): [*row.index[row]] for p, row in (most.isna() | is_filler).iterrows()}
-        if lacking := {panel: proteins for panel, proteins in lacking.items() if proteins}:
-            message = "Proteins with no count in a batch are taken as not measured there: %s."
-            logger.warning(message, some(f"{len(x)} in {p or 'all'}" for p, x in lacking.items()))
-        for panel, earlier in self.unmeasured.items():
-            lacking[panel] = sorted({*earlier, *lacking.get(panel, [])})
-        return replace(self, names=names, unmeasured=lacking)
+        unmeasured = dict(self.unmeasured)
+        for panel, lacks in (most.isna() | is_filler).iterrows():
+            known = unmeasured.get(str(panel), [])
+            if new := [name for name in lacks.index[lacks] if name not in known]:
+                message = "In %s, %d protein(s) have no counts, so are taken as not measured: %s."
+                logger.warning(
+                    message, repr(panel) if panel else "these cells", len(new), some(new)
+                )
+                unmeasured[str(panel)] = [*known, *new]
+        return replace(self, names=names, unmeasured=unmeasured)
 
     def encode(self, adata: Source, fields: Fields) -> np.ndarray:
         """Counts of shape (cells, proteins) in the model's order, with NaN if not measured."""

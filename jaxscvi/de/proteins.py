@@ -33,26 +33,29 @@ def table(
     if test.mode != "change" or test.batches:
         raise ValueError('Proteins need mode="change" and no batchid. Or pass use_field=["rna"].')
     require_between("protein_prior_count", prior_count or 0, 0, np.inf, "[)")
-    values = study.data.covariates.extra[PROTEIN].copy()
+    counts = study.data.covariates.extra[PROTEIN]
+    patterns, codes = np.unique(~np.isnan(counts), axis=0, return_inverse=True)
+    panels = Panels(codes.ravel(), patterns)
+    cells = study.data.covariates._replace(size_factor=np.ones(len(counts)))
+
+    def study_of(values: np.ndarray) -> Study:
+        data = _Unscaled.of(csr_array(np.nan_to_num(values)), cells, study.data.names, panels)
+        by_panel = study.cells._replace(panel=panels.codes[rows])
+        return study._replace(data=data, cells=by_panel, test=replace(test, pseudocounts=0))
+
+    values = counts.copy()
     if not with_background:
-        values[rows], background = evaluator.collect(_foreground_counts)
-        prior_count = background.mean(axis=0) if prior_count is None else prior_count
-    values += 0 if prior_count is None else prior_count
-    patterns, codes = np.unique(~np.isnan(values), axis=0, return_inverse=True)
-    panels, cells = Panels(codes.ravel(), patterns), study.data.covariates
-    cells = cells._replace(size_factor=np.ones(len(values)))
-    data = _Unscaled.of(csr_array(np.nan_to_num(values)), cells, study.data.names, panels)
-    by_panel = study.cells._replace(panel=panels.codes[rows])
-    study = study._replace(data=data, cells=by_panel, test=replace(test, pseudocounts=0))
-    found = tables.table(study, names + "_protein", np.arange(len(names)))
+        share, background = evaluator.collect(_foreground_shares)
+        level = background.mean(axis=0) if prior_count is None else prior_count
+        values[rows] = share * counts[rows] + (1 - share) * level
+    found = tables.table(
+        study_of(values), names + "_protein", np.arange(len(names)), study_of(counts)
+    )
     return found.drop(columns=found.filter(like="raw_normalized").columns)
 
 
-def _foreground_counts(vae: core.VAE, variables: core.Variables, cells: core.Cells) -> Any:
-    """Each count times its chance of being foreground, and the background: (cells, proteins)."""
-    counts, mixture = (
-        cells.extra[PROTEIN],
-        core.fitted_distributions(vae, variables, cells)[PROTEIN],
-    )
-    share = jax.nn.softmax(mixture.component_log_probs(counts))[..., 1]
-    return share * counts, mixture.component_distributions[0].mean
+def _foreground_shares(vae: core.VAE, variables: core.Variables, cells: core.Cells) -> Any:
+    """The chance that each count is foreground, and the background's mean: (cells, proteins)."""
+    mixture = core.fitted_distributions(vae, variables, cells)[PROTEIN]
+    scores = mixture.component_log_probs(cells.extra[PROTEIN])
+    return jax.nn.softmax(scores)[..., 1], mixture.component_distributions[0].mean

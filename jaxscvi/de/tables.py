@@ -15,9 +15,14 @@ from jaxscvi.de.vanilla import VanillaTest
 from jaxscvi.support.messages import logger, some
 
 
-def table(study: Study, genes: pd.Index, wanted: np.ndarray) -> pd.DataFrame:
-    """A row per comparison and `wanted` position among the `genes` of the study's data."""
-    test, raw_columns = study.test, _raw_columns(study)
+def table(
+    study: Study, genes: pd.Index, wanted: np.ndarray, raw: Study | None = None
+) -> pd.DataFrame:
+    """A row per comparison and `wanted` position among the `genes` of the study's data.
+
+    If those data are not the counts themselves, `raw` has the counts, for the columns of raw means.
+    """
+    test, raw_columns = study.test, _raw_columns(raw or study)
     tester: Any = (ChangeTest if test.mode == "change" else VanillaTest)(study)
 
     def compare(comparison: Comparison) -> Columns:
@@ -26,7 +31,9 @@ def table(study: Study, genes: pd.Index, wanted: np.ndarray) -> pd.DataFrame:
         else:
             columns = tester(comparison, raw_columns(comparison))
         if (untested := np.isnan(columns["bayes_factor"][wanted])).any():
-            message = "In %s, %d gene(s) are not tested, as too few of the cells measured them: %s."
+            message = (
+                "In %s, %d feature(s) are not tested, as too few of the cells measured them: %s."
+            )
             logger.warning(message, comparison, untested.sum(), some(genes[wanted][untested]))
         return columns
 

@@ -16,7 +16,7 @@ from jaxscvi.model.base import BaseModel
 from jaxscvi.saving import manifest
 from jaxscvi.support.messages import require_between, require_whole
 
-_LEAST_CELLS, _DOUBLETS = 100, (12_000, 200_000)
+LEAST_CELLS, _DOUBLETS = 100, (12_000, 200_000)
 
 
 @dataclass(eq=False, repr=False)
@@ -67,9 +67,9 @@ class SOLO:
         names, has_counts = cells.names, cells.totals > 0
         cells = cells.on(cells.rows[has_counts])
         lanes = lanes[cells.rows].remove_unused_categories()
-        if (n_paired := lanes.value_counts().loc[lambda n: n > 1].sum()) < _LEAST_CELLS:
+        if (n_paired := lanes.value_counts().loc[lambda n: n > 1].sum()) < LEAST_CELLS:
             raise ValueError(
-                f"SOLO needs {_LEAST_CELLS} cells that share a lane with another, and has "
+                f"SOLO needs {LEAST_CELLS} cells that share a lane with another, and has "
                 f"{n_paired}. A small lane works if it comes with the others."
             )
         n_doublets = np.clip(2 * len(lanes), *_DOUBLETS)

@@ -135,12 +135,9 @@ class TOTALVI(BaseModel):
             cells = populations.draws(cells, asked["n_samples_overall"], self._key)
         options = those_named_by(core.protein_expression, **asked)
         options["return_mean"] = bool(asked["return_mean"]) or (n_samples or 1) == 1
-        values = mean_over(
-            cells.under(self._batches(asked["transform_batch"])),
-            lambda x: x.collect(core.protein_expression, self._key, np.s_[:, columns], **options)[
-                output
-            ],
-        )
+        given = (core.protein_expression, self._key, np.s_[:, columns])
+        each = cells.under(self._batches(asked["transform_batch"]))
+        values = mean_over(each, lambda moved: moved.collect(*given, **options)[output])
         if asked["return_numpy"] or values.ndim > 2:
             return values
         return pd.DataFrame(values, cells.names, self._protein_names[columns])
@@ -242,9 +239,10 @@ class TOTALVI(BaseModel):
         use_field
             ``["rna"]`` or ``["protein"]``, to test only those.
         include_protein_background
-            Test the counts as they are. By default each is weighed by its foreground probability.
+            Test the counts as they are. By default each is replaced by a common level, as far as
+            it is likely to be background.
         protein_prior_count
-            A count to add to every cell's. By default the mean background that was taken out.
+            That level. By default each protein's mean background.
         """
         asked = defaults_of(BaseModel.differential_expression) | options
         asked |= {"adata": adata, "groupby": groupby, "group1": group1, "group2": group2}

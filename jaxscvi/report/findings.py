@@ -31,6 +31,15 @@ def droplets(n_cells: int, n_droplets: int, left_out: bool) -> Finding:
     return Finding("Droplets", False, f"{text} {advice}")
 
 
+def doublets(is_called: np.ndarray, groups: pd.Series) -> Finding:
+    """How many cells are called as doublets, and whether any of their `groups` mostly is."""
+    text = f"{is_called.sum():,} cells ({is_called.mean():.1%}) are marked, and not removed."
+    shares = pd.Series(is_called).groupby(groups.to_numpy()).mean()
+    if len(mostly := shares.index[shares > 0.5]):
+        return Finding("Doublets", False, f"Mostly doublets: {some(mostly)}. {text}")
+    return Finding("Doublets", True, f"No group is mostly doublets. {text}")
+
+
 def convergence(history: dict[str, pd.DataFrame], n_cells: int) -> Finding:
     """Whether the loss had stopped falling: that of held-out cells, if there were any."""
     topic, longer = "Convergence", f"Train for longer, with {spelled('n_epochs', '--n-epochs')}."

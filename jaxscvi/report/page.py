@@ -19,7 +19,7 @@ from jaxscvi.core import recipe
 from jaxscvi.data import analysis, droplets
 from jaxscvi.data.columns import column
 from jaxscvi.data.labels import given_labels
-from jaxscvi.report import findings
+from jaxscvi.report import findings, proteins
 from jaxscvi.report.findings import Finding
 from jaxscvi.support.versions import versions
 
@@ -33,6 +33,7 @@ class Run(NamedTuple):
     """What the command has at hand. `n_droplets` were left out, or None if none were looked for.
 
     `is_clustered` says that the groups are clusters of the embedding, and so cannot test it.
+    `doublets` marks the cells that are called as such, if they were looked for.
     """
 
     umap: np.ndarray
@@ -40,6 +41,7 @@ class Run(NamedTuple):
     settings: dict[str, Any]
     n_droplets: int | None
     is_clustered: bool
+    doublets: np.ndarray | None = None
 
 
 def write(
@@ -85,9 +87,21 @@ def write(
     points = analysis.layout(z, np.ones(len(z), bool), 0)[0] if run is None else run.umap[rows]
     cells = AnnData(totals[rows, None], obsm={"X_umap": points})  # Its one column is the depth.
     by_depth = _plot("Cells by depth.", pl.embedding, cells, "depth")
+    if run and run.doublets is not None:
+        found.append(findings.doublets(run.doublets, model.adata.obs[label_key]))
+        colours["doublet call"] = pd.Series(np.where(run.doublets[rows], "doublet", "singlet"))
     for key, values in colours.items():
         cells.obs[key] = values.array
     embeddings = [*(_plot(f"Cells by {k}.", pl.embedding, cells, k) for k in colours), by_depth]
+
+    by_protein = []
+    if model.schema.proteins:
+        finding, shown = proteins.check(model, rows)
+        found.append(finding)
+        cells.obs, caption = shown, "The logarithm of {}'s denoised count.".format
+        by_protein = [
+            _section("Proteins", *(_plot(caption(k), pl.embedding, cells, k) for k in shown))
+        ]
 
     recorded = ({} if run is None else run.settings) | {"seed": model.seed}
     recorded |= asdict(fields) | asdict(config) | versions()
@@ -98,6 +112,7 @@ def write(
         f"{config.n_batches:,} batch(es).{sample}</p>",
         _section("Findings", *map(_finding, found), kind="findings"),
         _section("Embedding", *embeddings),
+        *by_protein,
         *([] if run is None or run.markers.empty else _markers(run.markers)),
         _section("Fit", *_fit_plots(model, checks, rows)),
         *([_section("Genes that fit worst", _table(bad.head(15)), kind="")] if len(bad) else []),

@@ -3,8 +3,9 @@
 import warnings
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,7 +15,7 @@ from scipy import sparse
 from jaxscvi.cli.read import count_table, matrix_market, tenx
 from jaxscvi.data import on_disk, writing
 from jaxscvi.data.counts import pick_columns, read_counts
-from jaxscvi.data.features import assay_of
+from jaxscvi.data.features import ANTIBODIES, assay_of
 from jaxscvi.data.files import Files, Part, Source
 from jaxscvi.data.joining import join
 from jaxscvi.data.panels import record_columns
@@ -37,6 +38,7 @@ class Inputs:
     layer: str | None  # Where in the inputs the counts are.
     # Each streamed input, and where it has each gene of `adata`, or -1.
     matrices: Sequence[tuple[on_disk.StoredMatrix, np.ndarray]] = ()
+    for_model_obsm: dict[str, Any] = field(default_factory=dict)  # With the rows of `for_model`.
 
     def for_model(
         self, genes: np.ndarray, rows: np.ndarray, names: pd.Index | None = None
@@ -49,7 +51,7 @@ class Inputs:
             return Files.of_parts(parts, rows, obs, var)
         counts = self.adata.X[:, genes][rows]
         source = AnnData(counts, var=var, layers={} if self.layer is None else {self.layer: counts})
-        source.obs = obs
+        source.obs, source.obsm = obs, self.for_model_obsm
         return source
 
     def blocks(self, rows: np.ndarray, task: str) -> Iterator[sparse.csr_array]:
@@ -194,7 +196,8 @@ def _gene_expression(path: Path, adata: AnnData) -> AnnData:
             genes.obsm[assay] = other.to_df().set_axis(names, axis=1)
         else:
             genes.obsm[assay], genes.uns[assay] = other.X, names.to_numpy(object)
-        message = "%s is multimodal: its %d features of %r go into obsm, and not into the model."
+        message = "%s is multimodal: its %d features of %r go into obsm, apart from the genes."
+        message += " fit --proteins models them too." * (assay.lower() in ANTIBODIES)
         logger.warning(message, path, other.n_vars, assay)
     return genes
 

@@ -1,5 +1,6 @@
 """scANVI (Xu et al. 2021): a prior on `z` that knows cell types, and a classifier."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -33,7 +34,21 @@ class LabelPrior(nn.Module):
 
     def distribution(self, cells: Cells) -> dist.Distribution:
         """Unlike other priors, this one is no single distribution."""
-        raise ValueError("scANVI's prior on z has no closed form, so it cannot be a NumPyro site.")
+        raise ValueError("scANVI's prior on z has no closed form.")
+
+    def sample_parents(self, sample: Callable[..., Array], cells: Cells) -> dist.Distribution:
+        y = sample("y", dist.Categorical(logits=self._log_shares()))
+        u = sample("u", dist.Normal(jnp.zeros(self.config.n_latent), 1.0).to_event(1))
+        out = self.z_given_u(u, jax.nn.one_hot(y, self.config.n_labels), False)
+        return _normal(out, 0).to_event(1)
+
+    def infer_parents(self, sample: Callable[..., Array], z: Array, cells: Cells) -> None:
+        logits, n_labels = self.classify(z), self.config.n_labels
+        if (label := cells.label) is not None:  # A label that is given is certain.
+            certain = 1e30 * (jax.nn.one_hot(label, n_labels) - 1)
+            logits = jnp.where(label[:, None] < 0, logits, certain)
+        y = jax.nn.one_hot(sample("y", dist.Categorical(logits=logits)), n_labels)
+        sample("u", _normal(self.u_given_z(z, y, False), LEAST_VARIANCE).to_event(1))
 
     def classify(self, z: Array, train: bool = False) -> Array:
         """`log q(y | z)`, of shape (cells, labels)."""

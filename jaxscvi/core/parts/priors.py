@@ -1,5 +1,6 @@
 """Priors on `z`. scANVI's is in `label_prior`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
@@ -33,6 +34,17 @@ class Prior(Protocol):
 
     def sample(self, key: Array, n_cells: int, cells: Cells) -> Array:
         """Draw `z`, of shape (cells, n_latent)."""
+
+
+@runtime_checkable
+class HierarchicalPrior(Protocol):
+    """A prior with latents above `z`. For NumPyro, it calls `sample` on each of them."""
+
+    def sample_parents(self, sample: Callable[..., Array], cells: Cells) -> dist.Distribution:
+        """Draw them from their priors, and return `p(z)` given them."""
+
+    def infer_parents(self, sample: Callable[..., Array], z: Array, cells: Cells) -> None:
+        """Draw them from their posteriors."""
 
 
 @dataclass(frozen=True)
