@@ -8,9 +8,9 @@ import numpyro
 import optax
 import pytest
 from numpyro import handlers
-from numpyro.infer import SVI, Predictive, TraceMeanField_ELBO, log_likelihood
+from numpyro.infer import SVI, Predictive, Trace_ELBO, TraceMeanField_ELBO, log_likelihood
 
-from jaxscvi import SCVI, core
+from jaxscvi import SCANVI, SCVI, core
 
 KEY = jax.random.key(0)
 EXAMPLES = Path(__file__).parents[1] / "docs" / "examples"
@@ -122,3 +122,14 @@ def test_from_core_learns_the_callers_own_codes_and_scales(adata):
 )
 def test_example(name, holds):
     assert holds(runpy.run_path(str(EXAMPLES / f"{name}.py")))
+
+
+def test_scanvis_elbo_agrees_with_the_cores(model):
+    scanvi = SCANVI.from_scvi_model(model, "Unknown", "cell_type")
+    vae, variables = scanvi.vae, scanvi.contents.variables
+    cells = model.get_cells()._replace(label=np.resize([0, -1, 2, -1], 600))
+    program = [partial(f, vae, variables) for f in (core.model, core.guide)]
+    estimate = jax.jit(lambda key: -Trace_ELBO().loss(key, {}, *program, cells))
+    theirs = np.array([estimate(key) for key in jax.random.split(KEY, 200)]) / 600
+    ours = core.elbo(vae, variables, KEY, cells, n_samples=200).mean()
+    assert ours == pytest.approx(theirs.mean(), abs=0.1)

@@ -133,7 +133,7 @@ def test_an_opened_model_tests_takes_a_query_and_saves(name, cells, tmp_path):
         ("init_params_/kwargs/kwargs", "classifier_parameters", {"activation_fn": "tanh"}),
         ("init_params_/kwargs/kwargs", "extra_encoder_kwargs", {"residual": True}),
         ("init_params_/kwargs/kwargs", "a_future_setting", False),
-        ("registry_", "model_name", "TOTALVI"),
+        ("registry_", "model_name", "PEAKVI"),
     ],
 )
 def test_a_setting_that_we_lack_is_refused_by_name(group, setting, value, monkeypatch):

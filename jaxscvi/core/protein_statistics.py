@@ -7,6 +7,7 @@ import numpy as np
 from jaxscvi.core.parts.protein import LEAST_LIFT
 
 _MOST_CELLS = 20_000
+_FEATURE_WEIGHT = 2  # A protein says more of a cell than a gene does.
 # In natural logarithms. A protein whose lowest cells lie further than this above those of the
 # typical protein is on every cell, and a batch that departs further has other cells.
 _HIGHEST_BACKGROUND, _LARGEST_BATCH_EFFECT, _LEAST_GAP = 1.5, 1.0, 1.5
@@ -15,9 +16,9 @@ _HIGHEST_BACKGROUND, _LARGEST_BATCH_EFFECT, _LEAST_GAP = 1.5, 1.0, 1.5
 def protein_statistics(counts: np.ndarray, batch: np.ndarray, members: Any) -> dict[str, Any]:
     """From `counts` with NaN if unmeasured, and the sparse `members` of each covariate's column."""
     measured, step = ~np.isnan(counts), 1 + len(counts) // _MOST_CELLS
-    covariate_means = members @ measured / np.maximum(measured.sum(axis=0), 1)
+    level_shares = members @ measured / np.maximum(measured.sum(axis=0), 1)
     logs, batch = np.ma.masked_invalid(np.log1p(counts[::step])), batch[::step]
-    effects = _batch_effects(logs, batch, covariate_means)
+    effects = _batch_effects(logs, batch, level_shares)
     logs = logs - effects[batch]
 
     def mean_where(chosen: Any) -> Any:
@@ -30,25 +31,26 @@ def protein_statistics(counts: np.ndarray, batch: np.ndarray, members: Any) -> d
         high = np.maximum(mean_where(logs > cut).filled(0), low + _LEAST_GAP)
         cut = (low + high) / 2
     background, n_high = np.maximum(np.expm1(low), 0.01), (logs > cut).sum(axis=0)
+    spread = logs.std(axis=0)
     found = {
         "feature_mean": logs.mean(axis=0),
-        "feature_scale": 2 / (logs.std(axis=0) + 0.1),  # A protein says more than a gene.
+        "feature_scale": _FEATURE_WEIGHT * (spread > 0) / (spread + 0.1),
         "log_background": np.log(background),
         "log_lift": np.log(np.maximum(np.expm1(high) / background - LEAST_LIFT, 1)),
         "logits": np.log((n_high + 1) / (logs.count(axis=0) - n_high + 1)),
         "batch_effects": effects,
-        "covariate_means": covariate_means,
+        "level_shares": level_shares,
     }
     return {name: np.ma.filled(values, 0).astype(np.float32) for name, values in found.items()}
 
 
-def _batch_effects(logs: Any, batch: np.ndarray, covariate_means: np.ndarray) -> np.ndarray:
+def _batch_effects(logs: Any, batch: np.ndarray, level_shares: np.ndarray) -> np.ndarray:
     """How far each protein's low counts lie above those of the average batch."""
-    lows: Any = np.ma.masked_all(covariate_means.shape)
+    lows: Any = np.ma.masked_all(level_shares.shape)
     for code in np.unique(batch):
         own = np.ma.sort(logs[batch == code], axis=0)
         lows[code] = own[own.count(axis=0) // 5, np.arange(own.shape[1])]
-    effects = lows - np.ma.average(lows, axis=0, weights=covariate_means + 1e-9)
+    effects = lows - np.ma.average(lows, axis=0, weights=level_shares + 1e-9)
     typical = np.ma.median(effects, axis=1, keepdims=True)
     own = np.clip(effects - typical, -_LARGEST_BATCH_EFFECT, _LARGEST_BATCH_EFFECT)
     return np.ma.filled(typical + own, 0)

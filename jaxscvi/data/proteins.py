@@ -29,6 +29,7 @@ class Proteins:
     modality_columns: list[str] = field(default_factory=list)  # Such as "rna:batch".
     zeros_are_counts: bool = False
     names: list[str] = field(default_factory=list)
+    blank: list[str] = field(default_factory=list)  # No training cell has them. Their zeros count.
     unmeasured: dict[str, list[str]] = field(default_factory=dict)  # By panel, or else by batch.
 
     def record_in(self, adata: Source) -> None:
@@ -90,11 +91,12 @@ class Proteins:
         is_query, table = bool(self.names), self.table_of(adata, fields.check_counts)
         names = self.names or list(table.columns)
         most = table.reindex(columns=names).groupby(self._panels(adata, fields)).max()
-        if not is_query and (most.isna().all().any() or not (most > 0).any(axis=None)):
-            blank = some(most.columns[~(most > 0).any()])
-            raise ValueError(f"No cell has a count of the protein(s) {blank} of {self._place}.")
-        # A protein that no training cell has is taken as measured, so that its outputs are zero.
-        is_filler = (most == 0) & ((most > 0).any() | is_query) & (not self.zeros_are_counts)
+        blank = self.blank if is_query else list(most.columns[~(most > 0).any()])
+        if not is_query and (most.isna().all().any() or blank == names):
+            raise ValueError(
+                f"No cell has a count of the protein(s) {some(blank)} of {self._place}."
+            )
+        is_filler = (most == 0) & ~most.columns.isin(blank) & (not self.zeros_are_counts)
         unmeasured = dict(self.unmeasured)
         for panel, lacks in (most.isna() | is_filler).iterrows():
             known = unmeasured.get(str(panel), [])
@@ -104,7 +106,7 @@ class Proteins:
                     message, repr(panel) if panel else "these cells", len(new), some(new)
                 )
                 unmeasured[str(panel)] = [*known, *new]
-        return replace(self, names=names, unmeasured=unmeasured)
+        return replace(self, names=names, blank=blank, unmeasured=unmeasured)
 
     def encode(self, adata: Source, fields: Fields) -> np.ndarray:
         """Counts of shape (cells, proteins) in the model's order, with NaN if not measured."""

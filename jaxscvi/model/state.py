@@ -82,7 +82,7 @@ class State:
     def adata(self) -> Any:
         """The data that methods use by default. Assign to it to check and use others."""
         source = self._attached and self._attached.source
-        return getattr(source, "mudata", source)
+        return getattr(source, "mudata", source) if self.schema.proteins else source
 
     @adata.setter
     def adata(self, adata: Data | None) -> None:

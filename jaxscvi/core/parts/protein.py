@@ -1,5 +1,7 @@
 """Surface proteins, after totalVI (Gayoso et al. 2021): each count is background or foreground."""
 
+from itertools import accumulate
+
 import flax.linen as nn
 import jax.numpy as jnp
 import numpyro.distributions as dist
@@ -40,7 +42,9 @@ class Protein(Modality):
         self.effects = self.param("effects", zeros, (2, self.config.n_covariates, n_proteins))
 
     def features(self, cells: Cells, context: Context) -> Array:
-        scaled = self._logs(cells, context) * context.statistics[PROTEIN]["feature_scale"]
+        known = context.statistics[PROTEIN]
+        scaled = self._logs(cells) - known["feature_mean"] - self._batch_effect(context)
+        scaled *= known["feature_scale"]
         features, seen = context.adapt("protein_features", scaled), self.mask(cells, 2)
         if context.train:
             seen &= uniform(self.make_rng("dropout"), (len(seen), 1)) > _HIDDEN_SHARE
@@ -51,11 +55,14 @@ class Protein(Modality):
         return {BACKGROUND: normal(*self.latent_given(z, context))}
 
     def posteriors(self, q: Posterior, z: Array, cells: Cells, context: Context) -> Distributions:
+        """It sees how far the counts lie above what `z` expects, which suits any panel."""
         (loc, scale), seen = self.latent_given(z, context), self.mask(cells, 2)
+        mu, (lift, logits) = self.background(loc, context), self.foreground(z, context)
+        expected = jnp.log1p(mu) + nn.sigmoid(logits) * jnp.log((1 + mu * lift) / (1 + mu))
         n_seen = seen.sum(axis=1, keepdims=True)
-        logs = jnp.where(seen, self._logs(cells, context), 0) / jnp.maximum(n_seen, 1)
-        learned = self.posterior_head(jnp.hstack([_SPEED * logs, z / _SPEED])) * (n_seen > 0)
-        loc += learned[:, :1] + logs.sum(axis=1, keepdims=True) / 2
+        excess = seen * (self._logs(cells) - expected) / jnp.maximum(n_seen, 1)
+        learned = self.posterior_head(jnp.hstack([_SPEED * excess, z / _SPEED])) * (n_seen > 0)
+        loc += learned[:, :1] + excess.sum(axis=1, keepdims=True) / 2
         return {BACKGROUND: normal(loc, scale * jnp.exp(learned[:, 1:]) / jnp.sqrt(1 + n_seen / 3))}
 
     def distribution(self, draws: Draws, cells: Cells, context: Context) -> dist.Distribution:
@@ -90,19 +97,22 @@ class Protein(Modality):
     def theta(self) -> Array:
         return jnp.exp(3 + _SPEED * self.log_theta)
 
-    def _logs(self, cells: Cells, context: Context) -> Array:
-        mean = context.statistics[PROTEIN]["feature_mean"] + self._batch_effect(context)
-        return jnp.log1p(jnp.asarray(self.observed(cells))) - mean
+    def _logs(self, cells: Cells) -> Array:
+        return jnp.log1p(jnp.asarray(self.observed(cells)))
 
     def _batch_effect(self, context: Context) -> Array:
         start = context.statistics[PROTEIN]["batch_effects"]
         return self._effect("background", start + self.effects[0], context)
 
     def _effect(self, name: str, table: Array, context: Context) -> Array:
-        """It is centred on the cells that measured a protein, so other batches get the average."""
-        table *= context.learning_speeds[:, None]
-        centre = (table * context.statistics[PROTEIN]["covariate_means"]).sum(axis=0)
-        return context.adapt(name, exact_product(context.covariates, table) - centre)
+        """That of the covariates. A level that did not measure a protein gets the average one's."""
+        ends = list(accumulate(self.config.reference_levels))
+        *by_level, by_number = jnp.split(table * context.learning_speeds[:, None], ends)
+        shares = jnp.split(context.statistics[PROTEIN]["level_shares"], ends)
+        rows = [(x - (s * x).sum(axis=0)) * (s > 0) for x, s in zip(by_level, shares, strict=False)]
+        return context.adapt(
+            name, exact_product(context.covariates, jnp.vstack([*rows, by_number]))
+        )
 
 
 def normal(loc: Array, scale: Array) -> dist.Distribution:
