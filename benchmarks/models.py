@@ -58,6 +58,9 @@ for case in args.cases:
     file = harness.write(CASES[case](args.data / f"{name}.h5ad"), args.out / f"{task}-{name}.h5ad")
     job = {"task": task, "file": file, "seed": 0}
     libraries = ["jaxscvi"] if args.no_peer else ["jaxscvi", "scvi"]
-    table = pd.DataFrame({x: harness.run_worker(args, job | {"library": x}) for x in libraries}).T
+    table = pd.DataFrame(
+        [harness.run_worker(args, job | {"library": x}) for x in libraries], libraries
+    )
+    del table["environment"]
     table.insert(1, "times_ours", table.seconds / table.seconds.jaxscvi)
     print(f"\n{case}\n{table.round(3).to_string()}", flush=True)

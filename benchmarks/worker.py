@@ -155,6 +155,67 @@ def embed(job: dict) -> dict:
     return {}
 
 
+def library_of(job: dict) -> Any:
+    library = import_module(job["library"])
+    library.settings.seed = job["seed"]
+    return library
+
+
+def totalvi(job: dict) -> dict:
+    """Train and embed; then impute the batch "hidden", and correlate its logs with the truth."""
+    adata, kind = anndata.read_h5ad(job["file"]), library_of(job).model.TOTALVI
+    kind.setup_anndata(adata, "protein", batch_key="batch")
+    (model := kind(adata)).train(enable_progress_bar=False)
+    z, seconds = model.get_latent_representation(), time.time() - job["start"]
+    is_hidden, correlations = (adata.obs.batch == "hidden").to_numpy(), []
+    for source in adata.obs.source.unique():
+        rows = np.flatnonzero(is_hidden & (adata.obs.source == source))
+        options = {"transform_batch": [source], "n_samples": 25, "include_protein_background": True}
+        imputed = model.get_normalized_expression(indices=rows, **options)[1].to_numpy()
+        pairs = zip(np.log1p(imputed).T, np.log1p(adata.obsm["truth"][rows]).T, strict=True)
+        correlations += [np.corrcoef(*pair)[0, 1] for pair in pairs]
+    from sklearn.neighbors import NearestNeighbors
+
+    near = NearestNeighbors(n_neighbors=30).fit(z).kneighbors()[1]
+    mixing = (~is_hidden)[near[is_hidden]].mean() / (~is_hidden).mean()
+    found = {"seconds": seconds, "correlation": np.nanmean(correlations), "mixing": mixing}
+    return found | neighbour_scores(z, adata.obs.cell_type.to_numpy())
+
+
+def solo(job: dict) -> dict:
+    """Train scVI and then SOLO, and score its ranking and its calls."""
+    model = make(job | {"batch_key": None}, adata := anndata.read_h5ad(job["file"]))
+    model.train(enable_progress_bar=False)
+    start = time.time()
+    (finder := library_of(job).external.SOLO.from_scvi_model(model)).train(
+        enable_progress_bar=False
+    )
+    chances = finder.predict()["doublet"].to_numpy()
+    found = {"seconds": time.time() - job["start"], "seconds_after_scvi": time.time() - start}
+    from sklearn.metrics import average_precision_score, f1_score
+
+    truth = adata.obs.doublet == "doublet"
+    found |= {
+        "auprc": average_precision_score(truth, chances),
+        "f1": f1_score(truth, chances > 0.5),
+    }
+    return found | {"called": np.mean(chances > 0.5), "true": truth.mean()}
+
+
+def linear(job: dict) -> dict:
+    """Train on nine cells in ten and take the loadings; the ELBO is that of the tenth."""
+    adata, kind = anndata.read_h5ad(job["file"]), library_of(job).model.LinearSCVI
+    held = np.arange(adata.n_obs) % 10 == 0
+    kind.setup_anndata(cells := adata[~held].copy(), batch_key="batch")
+    (model := kind(cells)).train(train_size=1.0, enable_progress_bar=False)
+    z, _ = model.get_latent_representation(adata), model.get_loadings()
+    found = {
+        "seconds": time.time() - job["start"],
+        "elbo": float(model.get_elbo(adata[held].copy())),
+    }
+    return found | neighbour_scores(z, adata.obs.cell_type.to_numpy())
+
+
 def with_labels(job: dict, model: Any, labels_key: str) -> Any:
     """A trained scANVI from a trained scVI. scvi-tools gets the 20 epochs of its tutorials."""
     ours = job["library"] == "jaxscvi"
@@ -378,5 +439,5 @@ def environment(library: str) -> dict:
 if __name__ == "__main__":
     job = json.loads(sys.argv[1])
     tasks = (fit, first_calls, predictive, command, harmony, step, embed, atlas, outputs, annotate)
-    result = {task.__name__: task for task in tasks}[job["task"]](job)
+    result = {task.__name__: task for task in (*tasks, totalvi, solo, linear)}[job["task"]](job)
     print(json.dumps(result | {"environment": environment(job["library"])}, default=float))

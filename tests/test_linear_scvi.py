@@ -24,6 +24,8 @@ def test_the_loadings_are_the_decoder_and_recover_planted_factors(tmp_path):
     effects = centred(z @ loadings.to_numpy().T)
     decoded = np.log(model.get_normalized_expression(return_numpy=True))
     np.testing.assert_allclose(effects, centred(decoded), atol=1e-3)
+    model.minify_adata()
+    np.testing.assert_allclose(np.log(model.get_normalized_expression()), decoded, atol=1e-4)
     # Any rotation of the factors fits as well, so their product with the loadings is what is known.
     truth = centred(factors @ planted)
     assert ((effects - truth) ** 2).sum() < 0.05 * (truth**2).sum()

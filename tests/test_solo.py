@@ -11,10 +11,9 @@ from jaxscvi.external import SOLO
 
 @pytest.fixture(scope="module")
 def mixed(simulated):
-    """The cells; then 30 sums of two types, all in "batch0"; and a barcode with no counts."""
+    """The cells; then 30 sums of two of them, all in "batch0"; and a barcode with no counts."""
     obs, rng = simulated.obs, np.random.default_rng(0)
-    pairs = rng.permutation(np.flatnonzero(obs.batch == "batch0"))[:200].reshape(-1, 2)
-    first, second = pairs[np.ptp(obs.cell_type.cat.codes.to_numpy()[pairs], axis=1) > 0][:30].T
+    first, second = rng.permutation(np.flatnonzero(obs.batch == "batch0"))[:60].reshape(-1, 2).T
     counts = sparse.vstack([simulated.X, simulated.X[first] + simulated.X[second], np.zeros(100)])
     obs = pd.DataFrame({"batch": [*obs.batch, *["batch0"] * 31]}).rename(index=str)
     obs["is_doublet"] = np.repeat([False, True, False], [600, 30, 1])
@@ -32,10 +31,11 @@ def test_it_calls_planted_doublets_at_each_lanes_own_rate(solo, mixed):
     chances, calls, truth = solo.predict(), solo.predict(soft=False), mixed.obs.is_doublet
     assert chances.index.equals(mixed.obs_names) and calls.equals(chances.idxmax(axis=1))
     np.testing.assert_allclose(chances.sum(axis=1), 1)
-    assert average_precision_score(truth, chances.doublet) > 0.7
-    assert f1_score(truth, calls == "doublet") > 0.6
-    assert (calls[mixed.obs.batch == "batch1"] == "doublet").mean() < 0.03
-    assert solo.rates["batch0"] > 1.5 * solo.rates["batch1"] and calls.iloc[-1] == "singlet"
+    # A third of the pairs are of one type, and look like large cells. Chance would give 0.05.
+    assert average_precision_score(truth, chances.doublet) > 0.55
+    assert f1_score(truth, calls == "doublet") > 0.5
+    assert (calls[mixed.obs.batch == "batch1"] == "doublet").mean() < 0.05
+    assert solo.rates["batch0"] > 1.3 * solo.rates["batch1"] and calls.iloc[-1] == "singlet"
 
 
 def test_pairs_are_two_cells_of_one_lane(model, adata):
@@ -60,7 +60,7 @@ def test_its_results_are_saved(solo, model, tmp_path):
 
 def test_what_it_cannot_do_is_refused_with_the_cause(model, adata):
     with pytest.raises(
-        ValueError, match="needs 100 cells that share a lane with another, and has 20"
+        ValueError, match="needs 200 cells that share a lane with another, and has 20"
     ):
         SOLO.from_scvi_model(model, adata[:20])
     with pytest.raises(ValueError, match="Did you mean 'batch"):

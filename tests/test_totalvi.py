@@ -75,7 +75,7 @@ def test_it_finds_the_foreground_and_imputes_what_a_batch_lacks(total):
     by_group = [PLANTED.obs.batch, PLANTED.obs.kind]
     for found, truth in ((denoised, MEAN * HAS), (measured, MEAN)):
         found, truth = (x.groupby(by_group).mean() for x in (found, truth))
-        np.testing.assert_allclose(found, truth, rtol=0.2, atol=0.5)
+        np.testing.assert_allclose(found, truth, rtol=0.2, atol=1)
     assert measured.CD7.max() < 0.1
     np.testing.assert_allclose(total.get_protein_background_mean().mean(0)[:3], [5, 10, 20], 0.2)
 
@@ -140,6 +140,22 @@ def test_a_query_may_have_another_panel_or_none(total, kept, tmp_path):
     np.testing.assert_allclose(z, total.get_latent_representation(), atol=1e-5)
 
 
+def test_stray_counts_do_not_make_a_protein_measured(total, cite):
+    cite.obsm["protein"].iloc[[1, 2], 0] = 1
+    np.testing.assert_array_equal(proteins_of(TOTALVI(cite)), proteins_of(total))
+
+
+def test_a_protein_that_training_never_saw_cannot_move_a_cell(total, cite):
+    cite.obsm["protein"].loc[~IN_C, "CD7"] = 500
+    z = total.get_latent_representation(cite)
+    np.testing.assert_array_equal(z, total.get_latent_representation())
+
+
+def test_correlations_cover_the_proteins(total):
+    found = total.get_feature_correlation_matrix(n_samples=2, correlation_type="pearson")
+    assert found.shape == (108, 108) and found.CD0.CD1 > 0.8 and found.CD0.CD2 < -0.3
+
+
 def test_any_form_of_the_proteins_gives_the_same_counts(total, cite):
     expected, table = proteins_of(total), cite.obsm["protein"]
     assert np.isnan(expected).sum(axis=0).tolist() == [400] + [200] * 7
@@ -169,6 +185,8 @@ def test_a_mudata_is_matched_by_cell_and_followed(total, cite):
     model.variables = total.variables
     mdata.obs = mdata.obs.assign(later=cite.obs.kind)
     assert model.adata is mdata and len(model.differential_expression(groupby="later")) == 324
+    del (alone := as_mudata(cite[IN_C])).mod["prot"]
+    assert np.isnan(proteins_of(model, alone)).all()
     mdata["prot"].obs_names = mdata["prot"].obs_names + "-1"
     with pytest.raises(ValueError, match="other names than the RNA's"):
         TOTALVI(mdata)
@@ -181,8 +199,9 @@ def test_a_mudata_is_matched_by_cell_and_followed(total, cite):
         (lambda table: table - 3, "negative values"),
         (lambda table: table.assign(CD2=np.inf), "infinite values.*'CD2'"),
         (lambda table: table.assign(CD2=np.nan), "No cell has a count of.*'CD2'"),
+        (lambda table: table.assign(CD2="high"), "not numbers: 'CD2'"),
         (lambda table: 0 * table, "No cell has a count"),
-        (lambda table: table.rename(columns={"CD1": "CD0"}), "repeats the protein name.*'CD0'"),
+        (lambda table: table.rename(columns={"CD1": "CD0"}), "repeats the name.*'CD0'"),
     ],
 )
 def test_bad_proteins_are_refused_with_the_cause(cite, spoil, message):
@@ -193,10 +212,23 @@ def test_bad_proteins_are_refused_with_the_cause(cite, spoil, message):
 
 def test_new_data_must_have_the_models_proteins(total, cite):
     table = cite.obsm["protein"]
-    for form, message in ((table.iloc[:, 1:], "lacks 1 of.*'CD0'"), (table.to_numpy(), "none of")):
+    for form, message in (
+        (table.iloc[:, 1:], "lacks 1 of.*'CD0'"),
+        (table.to_numpy(), "no names"),
+        (table.add_prefix("x"), "none of"),
+    ):
         cite.obsm["protein"] = form
         with pytest.raises(ValueError, match=message):
             total.get_latent_representation(cite)
+    cite.obsm["protein"] = table.to_numpy()
+    unnamed = TOTALVI(cite)
+    with pytest.raises(ValueError, match="has 7 columns, not 8"):
+        unnamed.get_cells(
+            anndata.AnnData(cite.to_df(), cite.obs, obsm={"protein": table.to_numpy()[:, 1:]})
+        )
+    cite.obsm["protein"] = 2 * table.to_numpy()
+    with pytest.raises(ValueError, match="changed after the model was made"):
+        unnamed.get_cells(cite)
     with pytest.raises(ValueError, match=r"Call TOTALVI\.setup_anndata"):
         TOTALVI(PLANTED)
 

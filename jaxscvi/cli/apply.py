@@ -96,11 +96,8 @@ def _apply(arguments: argparse.Namespace, results: folder.Results) -> _Applied:
     batch_key = arguments.batch_key or schema.fields.batch_key
     inputs, rows = steps.read_inputs(arguments, layer, batch_key)
 
-    if (
-        schema.proteins
-        and (proteins := antibodies.find(inputs, rows, schema.proteins.key)) is not None
-    ):
-        inputs.for_model_obsm[schema.proteins.key] = proteins
+    if schema.proteins:
+        inputs.for_model_obsm = antibodies.find(inputs, rows, schema.proteins)
     names = _gene_names(inputs.adata.var, schema.genes)
     wanted = names.isin(schema.genes)
     if arguments.command == "de":

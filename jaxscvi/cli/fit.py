@@ -80,9 +80,9 @@ def _run(
     if arguments.proteins:
         if arguments.labels_key is not None:
             raise ValueError("--labels-key trains a model of RNA alone, so takes no --proteins.")
-        if (proteins := antibodies.find(inputs, rows)) is None:
-            raise ValueError(f"--proteins found no {antibodies.KEY} among the features or in obsm.")
-        inputs.for_model_obsm[antibodies.KEY] = proteins
+        inputs.for_model_obsm = antibodies.find(inputs, rows)
+        if not inputs.for_model_obsm:
+            raise ValueError("--proteins found no Antibody Capture, and no obsm['protein'].")
 
     genes = _genes(inputs, rows, batch_key, arguments.n_genes, arguments.seed)
     model = _trained(inputs.for_model(genes, rows), batch_key, arguments)
@@ -173,8 +173,8 @@ def _genes(
 def _trained(cells: Source, batch_key: str | None, arguments: argparse.Namespace) -> BaseModel:
     data = {"layer": arguments.layer, "check_counts": not arguments.no_check_counts}
     chosen = {name: getattr(arguments, name) for name in ("preset", "n_latent", "seed")}
-    if arguments.proteins:
-        TOTALVI.setup_anndata(cells, antibodies.KEY, **data)
+    for key in cells.obsm if arguments.proteins and isinstance(cells, AnnData) else ():
+        TOTALVI.setup_anndata(cells, key, **data)
     model: Any = (TOTALVI if arguments.proteins else SCVI)(
         cells, batch_key=batch_key, **chosen, **data
     )

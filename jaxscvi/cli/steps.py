@@ -114,7 +114,8 @@ def protein_results(model: Any) -> dict[str, pd.DataFrame]:
         return {}
     denoised = model.get_normalized_expression(gene_list=model.schema.genes[:1])[1]
     chance = model.get_protein_foreground_probability()
-    return {"protein_denoised": denoised, "protein_foreground_probability": chance}
+    found = {"protein_denoised": denoised, "protein_foreground_probability": chance}
+    return {key: x.rename(columns=lambda name: name.replace("/", "_")) for key, x in found.items()}
 
 
 def train(model: Any, **options: Any) -> None:

@@ -1,4 +1,4 @@
-"""Reading and checking the protein counts of CITE-seq, from `obsm` or from a MuData."""
+"""Reading and checking the protein counts of CITE-seq."""
 
 import json
 from dataclasses import asdict, dataclass, field, replace
@@ -9,12 +9,13 @@ import pandas as pd
 from anndata import AnnData
 
 from jaxscvi.core.sparse import dense
-from jaxscvi.data.columns import column, read_labels
-from jaxscvi.data.fields import Fields, as_list
+from jaxscvi.data.columns import read_labels
+from jaxscvi.data.fields import Fields
 from jaxscvi.data.files import Source
 from jaxscvi.support.messages import logger, not_found, require_choice, slot, some, spelled
 
 _UNS_KEY = "jaxscvi_protein_setup"
+_STRAY = 0.02  # A protein seen this much less often than in its best panel was not in the stain.
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Proteins:
     modality_columns: list[str] = field(default_factory=list)  # Such as "rna:batch".
     zeros_are_counts: bool = False
     names: list[str] = field(default_factory=list)
-    blank: list[str] = field(default_factory=list)  # No training cell has them. Their zeros count.
+    detected: list[float] = field(default_factory=list)  # The share of cells, in its best panel.
     unmeasured: dict[str, list[str]] = field(default_factory=dict)  # By panel, or else by batch.
 
     def record_in(self, adata: Source) -> None:
@@ -43,70 +44,27 @@ class Proteins:
             raise ValueError("Call TOTALVI.setup_anndata or setup_mudata on these data first.")
         return cls(**json.loads(data.uns[_UNS_KEY]))
 
-    @classmethod
-    def in_mudata(
-        cls, places: dict[str, Any], fields: Fields, layer: str | None, panel_key: str | None
-    ) -> tuple[Fields, Self]:
-        """`fields` and proteins, for the modality in which `places` puts each argument."""
-        if not {"rna_layer", "protein_layer"} <= places.keys():
-            raise ValueError(
-                'Name the modalities, as in {"rna_layer": "rna", "protein_layer": "p"}.'
-            )
-        given: dict[str, Any] = {**vars(fields), "panel_key": panel_key}
-        columns = []
-        for argument, name in ({"panel_key": places.get("batch_key")} | places).items():
-            if name and given.get(argument):
-                columns += (keys := [f"{name}:{key}" for key in as_list(given[argument])])
-                given[argument] = keys if argument.endswith("_keys") else keys[0]
-        where = (given.pop("panel_key"), places["rna_layer"], layer, columns)
-        return Fields(**given), cls(places["protein_layer"], None, *where)
-
-    def from_mudata(self, mdata: Any) -> AnnData:
-        """Its RNA, with the proteins in `obsm`. `obs` and `uns` are those of `mdata` itself."""
-        if self.rna_modality is None:
-            raise TypeError("This model was set up on an AnnData, so it takes no MuData.")
-        for name in (self.rna_modality, self.key):
-            require_choice("modality", name, mdata.mod)
-        rna, protein = mdata.mod[self.rna_modality], mdata.mod[self.key]
-        if not rna.obs_names.equals(mdata.obs_names):
-            raise ValueError(
-                f"mdata has other cells than its modality {self.rna_modality!r}, or in another "
-                "order. Keep the cells that have RNA, put that modality first, and call update()."
-            )
-        require_choice("protein layer", self.layer, [None, *protein.layers])
-        table = protein.to_df(self.layer)
-        if not table.index.equals(rna.obs_names):
-            if table.index.has_duplicates or not table.index.isin(rna.obs_names).all():
-                raise ValueError(f"The cells of {self.key!r} have other names than the RNA's.")
-            table = table.reindex(rna.obs_names)
-        for key in self.modality_columns:
-            name, _, own = key.partition(":")
-            mdata.obs[key] = column(mdata.mod[name].obs, own)
-        adata = AnnData(rna.X, rna.obs[[]], rna.var, obsm={self.key: table}, layers=rna.layers)
-        adata.obs, adata.uns, adata.mudata = mdata.obs, mdata.uns, mdata
-        return adata
-
     def learn(self, adata: Source, fields: Fields) -> Self:
         """With the names, if there are none yet, and the proteins that each new panel lacks."""
-        is_query, table = bool(self.names), self.table_of(adata, fields.check_counts)
-        names = self.names or list(table.columns)
-        most = table.reindex(columns=names).groupby(self._panels(adata, fields)).max()
-        blank = self.blank if is_query else list(most.columns[~(most > 0).any()])
-        if not is_query and (most.isna().all().any() or blank == names):
-            raise ValueError(
-                f"No cell has a count of the protein(s) {some(blank)} of {self._place}."
-            )
-        is_filler = (most == 0) & ~most.columns.isin(blank) & (not self.zeros_are_counts)
+        table = self.table_of(adata, fields.check_counts)
+        table = table.reindex(columns=self.names or table.columns)
+        by_panel = (table > 0).groupby(panels := self._panels(adata, fields)).mean()
+        detected = np.array(self.detected or by_panel.max())
+        if not self.names and not detected.all():
+            blank = f"No cell has a count of {some(table.columns[detected == 0])} in {self._place}."
+            if table.isna().all().any() or not detected.any():
+                raise ValueError(f"{blank} Drop those proteins.")
+            logger.warning("%s Their outputs will be zero.", blank)
+        lacking = (by_panel <= _STRAY * detected) & (detected > 0) & (not self.zeros_are_counts)
         unmeasured = dict(self.unmeasured)
-        for panel, lacks in (most.isna() | is_filler).iterrows():
+        for panel, lacks in (lacking | table.isna().groupby(panels).all()).iterrows():
             known = unmeasured.get(str(panel), [])
             if new := [name for name in lacks.index[lacks] if name not in known]:
-                message = "In %s, %d protein(s) have no counts, so are taken as not measured: %s."
-                logger.warning(
-                    message, repr(panel) if panel else "these cells", len(new), some(new)
-                )
+                whose = f"For {panel!r}, {self._place}" if panel else self._place
+                message = "%s is missing or blank for %d protein(s), which will be imputed: %s."
+                logger.warning(message, whose, len(new), some(new))
                 unmeasured[str(panel)] = [*known, *new]
-        return replace(self, names=names, blank=blank, unmeasured=unmeasured)
+        return replace(self, names=[*table], detected=detected.tolist(), unmeasured=unmeasured)
 
     def encode(self, adata: Source, fields: Fields) -> np.ndarray:
         """Counts of shape (cells, proteins) in the model's order, with NaN if not measured."""
@@ -120,7 +78,8 @@ class Proteins:
                     f"{self._place} lacks {len(absent)} of the model's proteins: {some(absent)}. "
                     "Give them, with NaN if they were not measured, or use load_query_data."
                 )
-            counts[np.ix_(rows, may_lack & ~(counts[rows] > 0).any(axis=0))] = np.nan
+            is_blank = (counts[rows] > 0).mean(axis=0) <= _STRAY * np.array(self.detected)
+            counts[np.ix_(rows, may_lack & is_blank)] = np.nan
         if not self.zeros_are_counts:
             counts[~(counts > 0).any(axis=1)] = np.nan  # Every stained cell has some background.
         return counts
@@ -142,19 +101,10 @@ class Proteins:
             if self.names:
                 return pd.DataFrame(index=adata.obs_names)
             raise ValueError(not_found(f"key of {slot('obsm')}:", self.key, adata.obsm))
-        if not isinstance(table := adata.obsm[self.key], pd.DataFrame):
-            require_choice("key of uns:", self.names_key, [None, *adata.uns])
-            table = pd.DataFrame(dense(table), adata.obs_names, adata.uns.get(self.names_key))
-        table = table.rename(columns=str).astype(np.float32)
-        if table.columns.has_duplicates:
-            repeated = some(table.columns[table.columns.duplicated()])
-            raise ValueError(f"{self._place} repeats the protein name(s) {repeated}.")
-        if self.names and not table.columns.isin(self.names).any():
-            raise ValueError(
-                f"{self._place} has none of the model's proteins. Its own are named like "
-                f"{some(table.columns[:3])}, and the model's like {some(self.names[:3])}."
-            )
-        values = table.fillna(0).to_numpy()
+        table = self._named(adata)
+        if len(text := table.select_dtypes(exclude="number").columns):
+            raise ValueError(f"{self._place} has columns that are not numbers: {some(text)}.")
+        values = (table := table.astype(np.float32)).fillna(0).to_numpy()
         faults = {"infinite": np.isinf(values), "negative": values < 0}
         faults |= {"fractional": values != np.rint(values)} if check_counts else {}
         for kind, found in faults.items():
@@ -163,7 +113,30 @@ class Proteins:
                 unchecked = spelled("check_counts=False", "--no-check-counts")
                 raise ValueError(
                     f"{self._place} holds {kind} values, the first in cell {table.index[cell]!r}, "
-                    f"protein {table.columns[protein]!r}. totalVI needs raw counts, not values "
-                    f"normalised by CLR or dsb. If these are counts, pass {unchecked}."
+                    f"protein {table.columns[protein]!r}. totalVI needs raw counts, not CLR or dsb."
+                    + f" If these are counts, pass {unchecked}."
+                    * (kind == "fractional")
                 )
+        return table
+
+    def _named(self, adata: AnnData) -> pd.DataFrame:
+        if not isinstance(table := adata.obsm[self.key], pd.DataFrame):
+            names = self.names or range(table.shape[1])  # Without names, only the order is known.
+            if self.names_key is not None:
+                require_choice("key of uns:", self.names_key, adata.uns)
+                names = adata.uns[self.names_key]
+            elif list(map(str, names)) != list(map(str, range(len(names)))):
+                raise ValueError(f"{self._place} has no names to match. Give it as a DataFrame.")
+            if len(names) != table.shape[1]:
+                raise ValueError(f"{self._place} has {table.shape[1]} columns, not {len(names)}.")
+            table = pd.DataFrame(dense(table), adata.obs_names, names)
+        if (names := (table := table.rename(columns=str)).columns).has_duplicates:
+            raise ValueError(
+                f"{self._place} repeats the name(s) {some(names[names.duplicated()])}."
+            )
+        if self.names and not names.isin(self.names).any():
+            raise ValueError(
+                f"{self._place} has none of the model's proteins. Its own are named like "
+                f"{some(names[:3])}, and the model's like {some(self.names[:3])}."
+            )
         return table

@@ -18,6 +18,7 @@ from jaxscvi.data.dataset import Dataset
 from jaxscvi.data.features import is_gene
 from jaxscvi.data.fields import Fields, as_list
 from jaxscvi.data.files import Files, Source, as_source
+from jaxscvi.data.from_mudata import as_anndata, is_mudata
 from jaxscvi.data.panels import Panels
 from jaxscvi.data.proteins import Proteins
 from jaxscvi.data.select import match_genes
@@ -121,8 +122,11 @@ class Schema:
 
     def source_of(self, data: Any) -> Source:
         """`as_source`, which for a model with proteins also takes a MuData."""
-        is_mudata = hasattr(data, "mod")
-        return self.proteins.from_mudata(data) if self.proteins and is_mudata else as_source(data)
+        return (
+            as_anndata(data, self.proteins)
+            if self.proteins and is_mudata(data)
+            else as_source(data)
+        )
 
     def extras_of(self, adata: Source) -> dict[str, np.ndarray] | None:
         """`Cells.extra`."""

@@ -73,7 +73,7 @@ def _log_sums(
 
 
 def gene_correlations(cells: Evaluator, key: np.ndarray, n_samples: int, by_rank: bool) -> Any:
-    """Between draws of each cell's expression before it is counted: shape (genes, genes)."""
+    """Between draws of each cell's expression before it is counted: genes, then proteins."""
     genes, advice = np.arange(cells.vae.config.n_genes), "Use fewer indices or n_samples."
     device.require_memory((len(cells.rows) * n_samples + len(genes), len(genes)), 12, advice)
     rho = cells.draws(core.expression, key, genes, n_samples, return_mean=False)
@@ -83,7 +83,11 @@ def gene_correlations(cells: Evaluator, key: np.ndarray, n_samples: int, by_rank
     )
     if np.isfinite(theta).all():  # A negative binomial is a Poisson with a gamma's rate.
         rho *= rng.standard_gamma(theta[:, None], rho.shape, rho.dtype) / theta[:, None]
-    by_gene = np.ascontiguousarray(rho.reshape(-1, len(genes)).T)
+    if cells.vae.config.n_proteins:
+        options = {"n_samples": n_samples, "return_mean": False, "sample_protein_mixing": True}
+        proteins = cells.collect(core.protein_expression, key, **options)["denoised"]
+        rho = np.dstack([rho, proteins.swapaxes(1, 2)])
+    by_gene = np.ascontiguousarray(rho.reshape(-1, rho.shape[2]).T)
     for values in by_gene if by_rank else ():
         values += 1e-30 * rng.random(len(values), values.dtype)  # Draws that underflowed would tie.
         values[values.argsort()] = np.arange(len(values))

@@ -69,7 +69,8 @@ def _rates(scores: np.ndarray, droplets: Droplets) -> np.ndarray:
 def _fitted(model: _Classifier, key: Array, droplets: Droplets, weights: Array, rows: Array) -> Any:
     """The log-ratio of the simulated density to the real, after a step on each of `rows`."""
     features, lane, is_simulated = droplets
-    optimizer = optax.adamw(optax.linear_schedule(0.01, 0, len(rows)), weight_decay=0.3)
+    decay = jnp.maximum(0.3, 600 / jnp.sum(~is_simulated))  # Few real cells would be memorised.
+    optimizer = optax.adamw(optax.linear_schedule(0.01, 0, len(rows)), weight_decay=decay)
 
     def loss(params: Any, rows: Array) -> Array:
         scores: Any = model.apply(params, features[rows], lane[rows])

@@ -16,7 +16,7 @@ from jaxscvi.model.base import BaseModel
 from jaxscvi.saving import manifest
 from jaxscvi.support.messages import require_between, require_whole
 
-LEAST_CELLS, _DOUBLETS = 100, (12_000, 200_000)
+LEAST_CELLS, _DOUBLETS = 200, (12_000, 200_000)
 
 
 @dataclass(eq=False, repr=False)
@@ -57,6 +57,8 @@ class SOLO:
         lane_key
             The column of lanes, if those are not the batches, as when donors were pooled.
         """
+        if not isinstance(scvi_model, BaseModel):
+            raise TypeError(f"SOLO starts from a trained SCVI, not {type(scvi_model).__name__}.")
         cells, batches = scvi_model._for_outputs(adata), scvi_model._batches(restrict_to_batch)
         cells.data.require_counts("SOLO")
         lanes = pd.Categorical.from_codes(cells.covariates.batch, scvi_model.schema.batches)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from anndata import AnnData
 
+from jaxscvi.core.parts.protein import PROTEIN
 from jaxscvi.data import minified
 from jaxscvi.data.dataset import Dataset
 from jaxscvi.data.files import Source
@@ -36,9 +37,13 @@ class Attached:
 
     def holds(self, part: Dataset) -> bool:
         """Whether a `part` of `source` still has the counts of `data`."""
-        return self.source.obs_names.equals(self.data.names) and np.array_equal(
-            part.facts.checksum, self.data.facts.checksum[part.picked]
-        )
+        return self.source.obs_names.equals(self.data.names) and self._has_counts(part, part.picked)
+
+    def _has_counts(self, other: Dataset, rows: Any) -> bool:
+        """Whether the counts of `other`, of RNA and of any proteins, are those at `rows`."""
+        given, own = ((x.covariates.extra or {}).get(PROTEIN) for x in (other, self.data))
+        has_proteins = own is None or np.array_equal(given, own[rows], equal_nan=True)  # type: ignore[arg-type]
+        return has_proteins and np.array_equal(other.facts.checksum, self.data.facts.checksum[rows])
 
     def current(self, contents: Contents) -> Dataset:
         """`source` as it is now. Raise `ValueError` if the same cells have other counts."""
@@ -49,7 +54,7 @@ class Attached:
             raise ValueError(
                 f"adata changed after the model was made; leave it out to use the original. {error}"
             ) from error
-        if same_cells and not np.array_equal(data.facts.checksum, self.data.facts.checksum):
+        if same_cells and not self._has_counts(data, np.s_[:]):
             raise ValueError(
                 "The counts in adata changed after the model was made. Leave adata out to use the "
                 "original counts, or pass adata.copy() if the new ones are meant."

@@ -27,6 +27,8 @@ class LinearSCVI(BaseModel):
     def __init__(self, adata: Data, **options: Any) -> None:
         if options.get("decoder"):
             raise ValueError("LinearSCVI has its own decoder. Pass yours to SCVI.")
+        if isinstance(options.get("use_batch_norm"), bool):
+            del options["use_batch_norm"]  # In scvi-tools it only rescales the linear decoder.
         options = {"preset": "paper", "gene_likelihood": "nb", **options}
         scvi = SCVI(adata, **options)
         vae = scvi.vae.clone(config=replace(scvi.vae.config, linear_decoder=True, gate_units=None))

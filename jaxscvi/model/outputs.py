@@ -305,7 +305,7 @@ class Outputs(State):
 
         Returns
         -------
-        Shape (genes, genes).
+        Shape (genes, genes). Any proteins follow the genes.
         """
         require_whole("n_samples", n_samples)
         require_choice("correlation_type", correlation_type, ("spearman", "pearson"))
@@ -314,7 +314,8 @@ class Outputs(State):
             self._for_outputs(adata, indices).under(self._batches(transform_batch)),
             lambda cells: populations.gene_correlations(cells, self._key, n_samples, by_rank),
         )
-        return pd.DataFrame(found, self.schema.genes, self.schema.genes)
+        names = self.schema.genes + (self.schema.proteins.names if self.schema.proteins else [])
+        return pd.DataFrame(found, names, names)
 
     def prior_predictive_sample(
         self, n_cells: int, batch: Any = None, seed: int | None = None

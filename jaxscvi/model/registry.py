@@ -64,6 +64,7 @@ class Manager:
         self.summary_stats = Entries(
             n_cells=None if adata is None else adata.n_obs,
             n_vars=len(schema.genes),
+            n_proteins=contents.vae.config.n_proteins,
             n_batch=len(schema.batches),
             n_labels=len(labels),
             n_extra_categorical_covs=len(categories),

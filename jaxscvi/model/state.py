@@ -154,6 +154,7 @@ class State:
         config = self.vae.config
         status = f"trained for {len(self._history)} epochs" if self._history else "trained"
         cells = f"{len(self._attached.data):,} cells" if self._attached else "no data attached"
+        cells += f", {config.n_proteins} proteins" if config.n_proteins else ""
         return (
             f"{type(self).__name__} ({status if self.is_trained else 'not trained'})\n"
             f"  data:    {cells}, {config.n_genes:,} genes, {config.n_batches} batch(es)\n"

@@ -151,6 +151,7 @@ class Storage(State):
                     f"adata.obsm[{key!r}] is not this model's posterior, as it is now. Delete it, "
                     "or fill it from get_latent_representation(return_dist=True)."
                 )
-        small = minified.make(adata, minified_data_type, self.kind, q, evaluator.totals)
+        kind = "SCANVI" if self.schema.labels else "SCVI"
+        small = minified.make(adata, minified_data_type, kind, q, evaluator.totals)
         small.uns[minified.MAKER_KEY] = self.contents.fingerprints()[-1]
         self.adata = small

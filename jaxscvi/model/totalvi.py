@@ -12,6 +12,7 @@ from jaxscvi import core
 from jaxscvi.core.parts.protein import PROTEIN
 from jaxscvi.data.fields import Fields, as_list
 from jaxscvi.data.files import as_source
+from jaxscvi.data.from_mudata import as_anndata, is_mudata, placed
 from jaxscvi.data.proteins import Proteins
 from jaxscvi.data.select import gene_positions
 from jaxscvi.de import proteins as de_proteins
@@ -57,7 +58,7 @@ class TOTALVI(BaseModel):
         **options: Any,
     ) -> None:
         proteins = replace(Proteins.recorded_in(adata), zeros_are_counts=override_missing_proteins)
-        source = proteins.from_mudata(adata) if hasattr(adata, "mod") else as_source(adata)
+        source = as_anndata(adata, proteins) if is_mudata(adata) else as_source(adata)
         options.setdefault("gene_likelihood", "nb")
         rna = SCVI(source, **options)
         fields, config, data = rna.schema.fields, rna.vae.config, rna._require_data().data
@@ -89,6 +90,8 @@ class TOTALVI(BaseModel):
         panel_key
             The column of antibody panels, if those are not the batches. It becomes a covariate.
         """
+        if not isinstance(adata, AnnData):
+            raise TypeError("setup_anndata takes an AnnData. For a MuData, call setup_mudata.")
         proteins = Proteins(protein_expression_obsm_key, protein_names_uns_key, panel_key)
         cls._record_both(adata, Fields(batch_key=batch_key, **fields), proteins)
 
@@ -110,9 +113,11 @@ class TOTALVI(BaseModel):
         `modalities` says where each argument is, as in ``{"rna_layer": "rna", "protein_layer":
         "prot", "batch_key": "rna"}``. A column that it does not place is in ``mdata.obs``.
         """
+        if not is_mudata(mdata):
+            raise TypeError("setup_mudata takes a MuData. For an AnnData, call setup_anndata.")
         given = Fields(rna_layer, batch_key, **fields)
-        given, proteins = Proteins.in_mudata(modalities or {}, given, protein_layer, panel_key)
-        cls._record_both(proteins.from_mudata(mdata), given, proteins)
+        given, proteins = placed(modalities or {}, given, protein_layer, panel_key)
+        cls._record_both(as_anndata(mdata, proteins), given, proteins)
 
     @classmethod
     def _record_both(cls, adata: AnnData, fields: Fields, proteins: Proteins) -> None:
@@ -121,6 +126,11 @@ class TOTALVI(BaseModel):
         cls._record(adata, fields)
         proteins.table_of(adata, fields.check_counts)
         proteins.record_in(adata)
+
+    @classmethod
+    def prepare_query_mudata(cls, mdata: Any, reference_model: Any, inplace: bool = True) -> Any:
+        """It changes nothing, as `load_query_data` matches genes and proteins by name."""
+        return None if inplace else mdata.copy()
 
     @property
     def _protein_names(self) -> pd.Index:
@@ -195,7 +205,9 @@ class TOTALVI(BaseModel):
         """The probability that a cell has each protein on its surface: shape (cells, proteins)."""
         return self._of_proteins("foreground_probability", locals())
 
-    def get_protein_background_mean(self, adata: Any = None, indices: Any = None) -> np.ndarray:
+    def get_protein_background_mean(
+        self, adata: Any = None, indices: Any = None, batch_size: int | None = None
+    ) -> np.ndarray:
         """The count to expect if a cell lacked the protein: shape (cells, proteins)."""
         cells = self._for_outputs(adata, indices)
         return cells.collect(core.protein_expression, self._key)["background"]

@@ -9,6 +9,7 @@ import numpy as np
 from jaxscvi import core
 from jaxscvi.core.parts.decoder import GATE_SPEED
 from jaxscvi.core.parts.protein import PROTEIN
+from jaxscvi.data import from_mudata
 from jaxscvi.data.proteins import Proteins
 from jaxscvi.data.schema import Schema
 from jaxscvi.saving.scvi_tools import settings
@@ -53,13 +54,15 @@ def read(saved: dict[str, Any], options: dict[str, Any]) -> tuple[Schema, core.C
     proteins = Proteins(*keys)
     if places := setup.get("modalities"):
         fields = replace(schema.fields, layer=setup.get("rna_layer"))
-        fields, proteins = Proteins.in_mudata(places, fields, setup.get("protein_layer"), None)
+        fields, proteins = from_mudata.placed(places, fields, setup.get("protein_layer"), None)
         renamed = {key.partition(":")[2]: key for key in proteins.modality_columns}
         schema.levels = {renamed.get(key, key): x for key, x in schema.levels.items()}
         schema.moments = {renamed.get(key, key): x for key, x in schema.moments.items()}
         schema.fields = fields
     learned = {"names": names.tolist(), "unmeasured": {} if zeros_are_counts else lacking}
-    schema.proteins = replace(proteins, zeros_are_counts=zeros_are_counts, **learned)
+    schema.proteins = replace(
+        proteins, zeros_are_counts=zeros_are_counts, detected=[1.0] * len(names), **learned
+    )
     return schema, replace(config, **schema.sizes, covariate_rank=None, **own)
 
 
