@@ -31,6 +31,9 @@ nav:
       - command.md
       - differential-expression.md
       - annotation.md
+      - proteins.md
+      - doublets.md
+      - loadings.md
       - scale.md
       - accelerators.md
       - jax.md

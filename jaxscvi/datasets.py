@@ -26,7 +26,7 @@ def pbmc() -> AnnData:
 
 
 def simulate(
-    n_cells: int = 600, n_genes: int = 100, n_types: int = 3, n_batches: int = 2, seed: int = 0
+    n_cells: int = 600, n_genes: int = 100, n_types: int = 3, n_batches: int = 2, seed: int = 0, n_proteins: int = 0
 ) -> AnnData:
     """Negative binomial counts, with planted cell types, batch effects and library sizes.
 
@@ -35,7 +35,8 @@ def simulate(
     Returns
     -------
     Counts of shape (n_cells, n_genes). `obs` has "cell_type", "batch" and the true "library";
-    ``var["marker_of"]`` names the type in which a gene is raised, or is "none".
+    ``var["marker_of"]`` names the type in which a gene is raised, or is "none". Any proteins are
+    in ``obsm["protein"]``. Each belongs to one type in turn, at 20 times its background.
     """
     rng = np.random.default_rng(seed)
     cell_type, batch = rng.integers(n_types, size=n_cells), rng.integers(n_batches, size=n_cells)
@@ -53,4 +54,10 @@ def simulate(
     obs["library"] = library
     var = pd.DataFrame(index=[f"gene{i}" for i in range(n_genes)])
     var["marker_of"] = pd.Categorical(types[marker_of])
-    return AnnData(csr_matrix(counts, dtype=np.float32), obs, var)
+    adata = AnnData(csr_matrix(counts, dtype=np.float32), obs, var)
+    if n_proteins:
+        has = np.arange(n_proteins) % n_types == cell_type[:, None]
+        means = rng.lognormal(2.3, 0.5, n_proteins) * np.where(has, 20, 1)
+        proteins = pd.DataFrame(rng.poisson(rng.gamma(10, means / 10)), obs.index)
+        adata.obsm["protein"] = proteins.add_prefix("protein")
+    return adata

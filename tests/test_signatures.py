@@ -13,6 +13,7 @@ import optax
 import pytest
 
 import jaxscvi
+from jaxscvi.model import BY_KIND
 from jaxscvi.model.arguments import defaults_of, translated
 from jaxscvi.support import scvi_tools_names as names
 from jaxscvi.support.settings import Settings
@@ -21,9 +22,9 @@ RECORDED = json.loads((Path(__file__).parent / "saved/scvi-tools/names.json").re
 
 
 def members():
-    for kind in ("SCVI", "SCANVI"):
+    for kind in BY_KIND:
         for name, arguments in RECORDED[kind].items():
-            yield pytest.param(getattr(jaxscvi, kind), name, arguments, id=f"{kind}.{name}")
+            yield pytest.param(BY_KIND[kind], name, arguments, id=f"{kind}.{name}")
 
 
 @pytest.mark.parametrize(("kind", "name", "arguments"), list(members()))
@@ -39,11 +40,11 @@ def test_each_member_takes_every_argument_at_its_default_or_gives_advice(kind, n
         assert translated(name, member, {argument: default}).keys() <= defaults_of(member).keys()
 
 
-@pytest.mark.parametrize("kind", ["SCVI", "SCANVI"])
+@pytest.mark.parametrize("kind", BY_KIND)
 def test_no_argument_by_position_means_something_else(kind):
     for name, theirs in RECORDED[kind].items():
         if theirs and name not in names.ATTRIBUTES:
-            ours = inspect.signature(getattr(getattr(jaxscvi, kind), name)).parameters.values()
+            ours = inspect.signature(getattr(BY_KIND[kind], name)).parameters.values()
             ours = [p.name for p in ours if p.kind is p.POSITIONAL_OR_KEYWORD and p.name != "self"]
             moved = {own for own, other in zip(ours, theirs, strict=False) if own != other}
             # Their "prefix" and "registry" lie there, and neither passes for a flag or a seed.
