@@ -26,7 +26,12 @@ def pbmc() -> AnnData:
 
 
 def simulate(
-    n_cells: int = 600, n_genes: int = 100, n_types: int = 3, n_batches: int = 2, seed: int = 0, n_proteins: int = 0
+    n_cells: int = 600,
+    n_genes: int = 100,
+    n_types: int = 3,
+    n_batches: int = 2,
+    seed: int = 0,
+    n_proteins: int = 0,
 ) -> AnnData:
     """Negative binomial counts, with planted cell types, batch effects and library sizes.
 

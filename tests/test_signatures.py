@@ -29,7 +29,7 @@ def members():
 
 @pytest.mark.parametrize(("kind", "name", "arguments"), list(members()))
 def test_each_member_takes_every_argument_at_its_default_or_gives_advice(kind, name, arguments):
-    if name in names.ATTRIBUTES:
+    if name in names.ATTRIBUTES and name not in vars(kind):
         with pytest.raises(AttributeError) as error:
             getattr(kind, name)
         assert str(error.value).endswith(names.ATTRIBUTES[name])

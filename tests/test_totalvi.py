@@ -52,7 +52,7 @@ def test_the_likelihood_is_scipys_mixture_of_the_measured_counts(total):
         model = total.vae.model_at(variables)
         context, protein = model.context(cells, 600, False), model.modalities[1]
         draws, _ = model.draw(KEY, model.encode(cells), cells, context)
-        background = protein.background(draws["log_background"], context)
+        background = protein.background(draws["log_background"], draws["z"], context)
         parameters = (background, *protein.foreground(draws["z"], context), protein.theta())
         return protein.log_likelihood(draws, cells, context), parameters
 

@@ -34,7 +34,7 @@ def protein_expression(
             protein.latent_given(z, context),
             protein.foreground(z, context),
         )
-        background = protein.background(loc + scale**2 / 2, context)
+        background = protein.background(loc + scale**2 / 2, z, context)
         background *= protein.efficiency(context) if include_protein_efficiency else 1
         share = chance = jax.nn.sigmoid(logits)
         if sample_protein_mixing:

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from jaxscvi.core.parts.decoder import LinearDecoder
-from jaxscvi.data.files import Data
+from jaxscvi.data.files import Data, Source
 from jaxscvi.model.arguments import checking_arguments, passing_on_to
 from jaxscvi.model.base import BaseModel
 from jaxscvi.model.scvi import SCVI
@@ -21,7 +21,6 @@ class LinearSCVI(BaseModel):
     """
 
     kind = "LinearSCVI"
-    setup_anndata = SCVI.setup_anndata
 
     @passing_on_to(SCVI.__init__)
     def __init__(self, adata: Data, **options: Any) -> None:
@@ -33,6 +32,12 @@ class LinearSCVI(BaseModel):
         scvi = SCVI(adata, **options)
         vae = scvi.vae.clone(config=replace(scvi.vae.config, linear_decoder=True, gate_units=None))
         super().__init__(scvi.contents._replace(kind=self.kind, vae=vae), scvi._attached)
+
+    @classmethod
+    @passing_on_to(SCVI.setup_anndata)
+    def setup_anndata(cls, adata: Source, batch_key: str | None = None, **fields: Any) -> None:
+        """As `SCVI.setup_anndata`."""
+        SCVI.setup_anndata(adata, batch_key=batch_key, **fields)
 
     def get_loadings(self) -> pd.DataFrame:
         """How far one unit of each factor moves each gene's log-expression: (genes, n_latent)."""

@@ -128,7 +128,7 @@ class TOTALVI(BaseModel):
         proteins.record_in(adata)
 
     @classmethod
-    def prepare_query_mudata(cls, mdata: Any, reference_model: Any, inplace: bool = True) -> Any:
+    def prepare_query_mudata(cls, mdata: Any, reference_model: Any, *, inplace: bool = True) -> Any:
         """It changes nothing, as `load_query_data` matches genes and proteins by name."""
         return None if inplace else mdata.copy()
 

@@ -72,6 +72,7 @@ _MODEL = {
     "n_layers_encoder": Renamed("n_layers"),
     "dropout_rate_encoder": Renamed("dropout_rate"),
     **_harmless("empirical_protein_background_prior bias"),  # Both always start from the data.
+    **_refused("panel_key", "Give it to setup_anndata.", "batch"),
     **_refused("protein_dispersion", "Each protein has one dispersion.", "protein"),
 }
 _OPTIMIZER = Unpacked({"optimizer": Only(("Adam", "AdamW"), _OWN_OPTIMIZER)})
@@ -136,7 +137,10 @@ ARGUMENTS: dict[str, Rules] = {
     "get_normalized_expression": _OUTPUT | _IMPORTANCE,
     "differential_expression": _COMPARING,
     # It scales the draws, and a correlation is the same on any scale.
-    "get_feature_correlation_matrix": _OUTPUT | _harmless("rna_size_factor"),
+    "get_feature_correlation_matrix": _OUTPUT
+    | _harmless("rna_size_factor")
+    | _refused("log_transform", 'Pass correlation_type="spearman".', False),
+    "prepare_query_mudata": _refused("return_reference_var_names", "Use get_var_names.", False),
     "predict": _OUTPUT | _refused("ig_interpretability ig_args", _FOR_MARKERS, False),
 }
 
@@ -153,7 +157,10 @@ def _each(names: str, advice: str) -> dict[str, str]:
 # What to write instead of an attribute of a model.
 ATTRIBUTES = {
     "module": "model.vae is the Flax module, and model.variables its weights.",
-    "init_params_": "model.vae.config has the model's options.",
+    **_each("init_params_ n_latent", "model.vae.config has the model's options."),
+    **_each(
+        "protein_state_registry modalities", "model.schema.proteins has their names and place."
+    ),
     "get_importance_weights": 'Pass weights="importance" to get_normalized_expression.',
     "convert_legacy_save": "Convert a model from before 0.15 with scvi-tools itself, then load it.",
     "prepare_query_mudata": "Leave it out: load_query_data needs no padding.",

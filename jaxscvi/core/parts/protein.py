@@ -34,7 +34,7 @@ class Protein(Modality):
     def setup(self) -> None:
         n_proteins, zeros = self.config.n_proteins, nn.initializers.zeros
         self.hidden = HiddenLayers(self.config, "decoder")
-        self.foreground_head = nn.Dense(2 * n_proteins, kernel_init=zeros)
+        self.head = nn.Dense(3 * n_proteins, kernel_init=zeros)
         self.prior_head = nn.Dense(1, kernel_init=zeros)
         self.posterior_head = nn.Dense(2, kernel_init=zeros)
         self.log_spread = self.param("log_spread", zeros, ())
@@ -57,7 +57,7 @@ class Protein(Modality):
     def posteriors(self, q: Posterior, z: Array, cells: Cells, context: Context) -> Distributions:
         """It sees how far the counts lie above what `z` expects, which suits any panel."""
         (loc, scale), seen = self.latent_given(z, context), self.mask(cells, 2)
-        mu, (lift, logits) = self.background(loc, context), self.foreground(z, context)
+        mu, (lift, logits) = self.background(loc, z, context), self.foreground(z, context)
         expected = jnp.log1p(mu) + nn.sigmoid(logits) * jnp.log((1 + mu * lift) / (1 + mu))
         n_seen = seen.sum(axis=1, keepdims=True)
         excess = seen * (self._logs(cells) - expected) / jnp.maximum(n_seen, 1)
@@ -66,7 +66,7 @@ class Protein(Modality):
         return {BACKGROUND: normal(loc, scale * jnp.exp(learned[:, 1:]) / jnp.sqrt(1 + n_seen / 3))}
 
     def distribution(self, draws: Draws, cells: Cells, context: Context) -> dist.Distribution:
-        mu = self.background(draws[BACKGROUND], context) * self.efficiency(context)
+        mu = self.background(draws[BACKGROUND], draws["z"], context) * self.efficiency(context)
         (lift, logits), theta = self.foreground(draws["z"], context), self.theta()
         shares = dist.Categorical(logits=jnp.stack([0 * logits, logits], -1), validate_args=False)
         parts = [NegativeBinomial(mean, theta, validate_args=False) for mean in (mu, mu * lift)]
@@ -77,16 +77,16 @@ class Protein(Modality):
         # A prior that starts narrow makes `z` explain all that it can, which imputation needs.
         return self.prior_head(z / _SPEED), 0.1 * jnp.exp(self.log_spread)
 
-    def background(self, latent: Array, context: Context) -> Array:
+    def background(self, latent: Array, z: Array, context: Context) -> Array:
         """The mean count of a cell that lacks the protein: shape (cells, proteins)."""
         level = context.statistics[PROTEIN]["log_background"] + _SPEED * self.level
+        # Some types bind an antibody unspecifically. Up to the least lift, that is background.
+        level += jnp.log(LEAST_LIFT) * jnp.tanh(self._decoded(z, context)[2] / _SPEED)
         return jnp.exp(latent + level + self._batch_effect(context))
 
     def foreground(self, z: Array, context: Context) -> tuple[Array, Array]:
         """How many times the background a cell that has the protein shows, and the log-odds."""
-        start, z = context.statistics[PROTEIN], LATENT_SPACES[self.config.latent_distribution](z)
-        h = self.hidden(z, None, context.train)
-        log_lift, logits = jnp.split(self.foreground_head(_SPEED * h), 2, axis=1)
+        start, (log_lift, logits, _) = context.statistics[PROTEIN], self._decoded(z, context)
         log_lift += start["log_lift"] + self._effect("lift", self.effects[1], context)
         return LEAST_LIFT + jnp.exp(log_lift), logits + start["logits"]
 
@@ -96,6 +96,10 @@ class Protein(Modality):
 
     def theta(self) -> Array:
         return jnp.exp(3 + _SPEED * self.log_theta)
+
+    def _decoded(self, z: Array, context: Context) -> list[Array]:
+        h = self.hidden(LATENT_SPACES[self.config.latent_distribution](z), None, context.train)
+        return jnp.split(self.head(_SPEED * h), 3, axis=1)
 
     def _logs(self, cells: Cells) -> Array:
         return jnp.log1p(jnp.asarray(self.observed(cells)))

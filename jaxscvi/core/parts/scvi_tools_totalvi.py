@@ -82,7 +82,7 @@ class ScviToolsProtein(Protein):
         positive: Callable = nn.softplus if self.config.totalvi_version >= (1, 2) else jnp.exp
         return loc, positive(scale) + 1e-8
 
-    def background(self, latent: Array, context: Context) -> Array:
+    def background(self, latent: Array, z: Array, context: Context) -> Array:
         return jnp.exp(context.adapt("background", latent))
 
     def foreground(self, z: Array, context: Context) -> tuple[Array, Array]:
