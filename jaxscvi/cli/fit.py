@@ -85,12 +85,13 @@ def _run(
             raise ValueError("--proteins found no Antibody Capture, and no obsm['protein'].")
 
     genes = _genes(inputs, rows, batch_key, arguments.n_genes, arguments.seed)
-    model = _trained(inputs.for_model(genes, rows), batch_key, arguments)
+    protein_key = next(iter(inputs.for_model_obsm), None)
+    model = _trained(inputs.for_model(genes, rows), batch_key, protein_key, arguments)
     try:
         steps.write_model(model, draft / folder.MODEL)
-        doublets = (
-            _doublets(inputs, rows, model, arguments.lane_key) if arguments.doublets else None
-        )
+        doublets = None
+        if arguments.doublets:
+            doublets = _doublets(inputs, rows, model, arguments.lane_key)
         markers = _write_results(inputs, rows, model, arguments, draft, doublets)
     except Exception as error:
         error.add_note(f"{arguments.output} is as it was.")
@@ -170,14 +171,15 @@ def _genes(
     return genes
 
 
-def _trained(cells: Source, batch_key: str | None, arguments: argparse.Namespace) -> BaseModel:
+def _trained(
+    cells: Source, batch_key: str | None, protein_key: str | None, arguments: argparse.Namespace
+) -> BaseModel:
     data = {"layer": arguments.layer, "check_counts": not arguments.no_check_counts}
     chosen = {name: getattr(arguments, name) for name in ("preset", "n_latent", "seed")}
-    for key in cells.obsm if arguments.proteins and isinstance(cells, AnnData) else ():
-        TOTALVI.setup_anndata(cells, key, **data)
-    model: Any = (TOTALVI if arguments.proteins else SCVI)(
-        cells, batch_key=batch_key, **chosen, **data
-    )
+    kind = TOTALVI if protein_key else SCVI
+    if protein_key:
+        TOTALVI.setup_anndata(cells, protein_key, **data)
+    model: Any = kind(cells, batch_key=batch_key, **chosen, **data)
     n_cells = np.count_nonzero(model.get_total_counts())
     if n_cells < 3:
         raise ValueError(f"Only {n_cells} cell(s) have counts, and a fit needs at least 3.")

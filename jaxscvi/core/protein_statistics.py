@@ -8,9 +8,10 @@ from jaxscvi.core.parts.protein import LEAST_LIFT
 
 _MOST_CELLS = 20_000
 _FEATURE_WEIGHT = 2  # A protein says more of a cell than a gene does.
-# In natural logarithms. A protein whose lowest cells lie further than this above those of the
-# typical protein is on every cell, and a batch that departs further has other cells.
-_HIGHEST_BACKGROUND, _LARGEST_BATCH_EFFECT, _LEAST_GAP = 1.5, 1.0, 1.5
+# These three are natural logarithms.
+_LEAST_GAP = 1.5  # Between the two clusters.
+_HIGHEST_BACKGROUND = 1.5  # Above the typical protein's. One that lies higher is on every cell.
+_LARGEST_BATCH_EFFECT = 1.0  # On one protein. A batch that departs further has other types of cell.
 
 
 def protein_statistics(counts: np.ndarray, batch: np.ndarray, members: Any) -> dict[str, Any]:
@@ -31,10 +32,10 @@ def protein_statistics(counts: np.ndarray, batch: np.ndarray, members: Any) -> d
         high = np.maximum(mean_where(logs > cut).filled(0), low + _LEAST_GAP)
         cut = (low + high) / 2
     background, n_high = np.maximum(np.expm1(low), 0.01), (logs > cut).sum(axis=0)
-    spread = logs.std(axis=0)
+    is_seen = (counts > 0).any(axis=0)  # The encoder learns no weights for any other.
     found = {
         "feature_mean": logs.mean(axis=0),
-        "feature_scale": _FEATURE_WEIGHT * (spread > 0) / (spread + 0.1),
+        "feature_scale": _FEATURE_WEIGHT * is_seen / (logs.std(axis=0) + 0.1),
         "log_background": np.log(background),
         "log_lift": np.log(np.maximum(np.expm1(high) / background - LEAST_LIFT, 1)),
         "logits": np.log((n_high + 1) / (logs.count(axis=0) - n_high + 1)),

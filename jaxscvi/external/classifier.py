@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+from optax import sigmoid_binary_cross_entropy as cross_entropy
 from scipy.special import expit, logit
 
 from jaxscvi.compiler.hashed_noise import fan_in_uniform
@@ -47,7 +48,8 @@ def log_odds(droplets: Droplets, n_steps: int, key: np.ndarray) -> tuple[np.ndar
         rates = _rates(scores, droplets)
         weights = np.where(is_simulated, 1, np.maximum(1 - rates[lane] * np.exp(scores), 0))
     odds, is_real = scores + logit(rates)[lane], ~is_simulated
-    while expit(odds[is_real]).mean() > rates[lane[is_real]].mean():  # Or it contradicts itself.
+    # An overconfident classifier would expect more doublets than the rates allow.
+    while expit(odds[is_real]).mean() > rates[lane[is_real]].mean():
         odds -= 0.05
     return odds, rates
 
@@ -74,9 +76,7 @@ def _fitted(model: _Classifier, key: Array, droplets: Droplets, weights: Array, 
 
     def loss(params: Any, rows: Array) -> Array:
         scores: Any = model.apply(params, features[rows], lane[rows])
-        return jnp.mean(
-            weights[rows] * optax.sigmoid_binary_cross_entropy(scores, is_simulated[rows])
-        )
+        return jnp.mean(weights[rows] * cross_entropy(scores, is_simulated[rows]))
 
     def step(carried: Any, rows: Array) -> Any:
         params, state = carried
@@ -84,6 +84,5 @@ def _fitted(model: _Classifier, key: Array, droplets: Droplets, weights: Array, 
         return (optax.apply_updates(params, updates), state), None
 
     params = model.init(key, features[:1], lane[:1])
-    return model.apply(
-        jax.lax.scan(step, (params, optimizer.init(params)), rows)[0][0], features, lane
-    )
+    (params, _), _ = jax.lax.scan(step, (params, optimizer.init(params)), rows)
+    return model.apply(params, features, lane)

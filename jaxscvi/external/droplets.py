@@ -9,7 +9,8 @@ from jaxscvi import core
 from jaxscvi.evaluate.evaluator import Evaluator
 
 _N_PATTERNS, _PATTERN_CELLS = 16, 1000
-# Real doublets often have fewer counts than two cells. A simulated one keeps a share in this range.
+# Real doublets are uneven, and often have fewer counts than two cells. So each cell of a pair keeps
+# a share of its counts from this range, where anything over 1 means all of them.
 _KEPT = (0.25, 1.4)
 
 
@@ -59,9 +60,8 @@ def _patterns(cells: Evaluator, key: np.ndarray) -> tuple[np.ndarray, np.ndarray
         return values.T @ np.linalg.eigh(values @ values.T)[1][:, -_N_PATTERNS:]
 
     weights = (rho.mean(axis=0) + 1e-6) ** 0.25  # So that rare genes do not take every pattern.
-    return main_directions(np.log(rho + 1e-6) * weights) / weights[:, None], main_directions(
-        rho**0.5
-    )
+    of_shares = main_directions(np.log(rho + 1e-6) * weights) / weights[:, None]
+    return of_shares, main_directions(rho**0.5)
 
 
 def _features(counts: csr_array, of_shares: np.ndarray, of_roots: np.ndarray) -> np.ndarray:

@@ -114,9 +114,8 @@ class Protein(Modality):
         *by_level, by_number = jnp.split(table * context.learning_speeds[:, None], ends)
         shares = jnp.split(context.statistics[PROTEIN]["level_shares"], ends)
         rows = [(x - (s * x).sum(axis=0)) * (s > 0) for x, s in zip(by_level, shares, strict=False)]
-        return context.adapt(
-            name, exact_product(context.covariates, jnp.vstack([*rows, by_number]))
-        )
+        effect = exact_product(context.covariates, jnp.vstack([*rows, by_number]))
+        return context.adapt(name, effect)
 
 
 def normal(loc: Array, scale: Array) -> dist.Distribution:
