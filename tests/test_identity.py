@@ -144,19 +144,21 @@ def test_a_later_release_keeps_its_known_batches_and_adapts_to_the_rest(referenc
     )
 
 
-def test_the_command_adapts_a_model_without_batches_to_a_new_study_alone(atlas, write, tmp_path):
+def test_the_command_adapts_a_model_without_batches_to_a_new_study_alone(write, tmp_path):
+    # With only 600 training cells, the model's own errors can reach the limit for adapting.
+    atlas = datasets.simulate(5400, 100, n_batches=3)
     own, new = (atlas[atlas.obs.batch == name].copy() for name in ("batch0", "batch2"))
-    model = SCVI(own[:600].copy())
+    model = SCVI(own[:1500].copy())
     model.train(**QUIET)
     model.save(tmp_path / "model")
-    paths = write(own[600:].copy(), "own.h5ad"), write(new[:300].copy(), "new.h5ad")
+    paths = write(own[1500:].copy(), "own.h5ad"), write(new[:300].copy(), "new.h5ad")
     run("embed", tmp_path / "model", paths[0], "-o", tmp_path / "same")
     assert not (tmp_path / "same" / "model").exists()
 
     run("embed", tmp_path / "model", *paths, "-o", tmp_path / "both")
     result = anndata.read_h5ad(tmp_path / "both" / "result.h5ad")
     assert (
-        list(result.obs.pop("jaxscvi_batch")) == ["reference"] * (own.n_obs - 600) + ["new"] * 300
+        list(result.obs.pop("jaxscvi_batch")) == ["reference"] * (own.n_obs - 1500) + ["new"] * 300
     )
     adapted = SCVI.load(tmp_path / "both" / "model")
     np.testing.assert_array_equal(adapted.get_latent_representation(result), result.obsm["X_scVI"])

@@ -40,7 +40,7 @@ def test_it_calls_planted_doublets_at_each_lanes_own_rate(solo, mixed):
 
 def test_pairs_are_two_cells_of_one_lane(model, adata):
     adata.obs["lane"] = np.repeat(["tiny", "single", "deep", "usual"], [20, 1, 279, 300])
-    adata.X = sparse.diags(np.where(adata.obs.lane == "deep", 1000, 1)) @ adata.X
+    adata.X = sparse.diags(np.where(adata.obs.lane == "deep", 1000.0, 1)) @ adata.X
     solo = SOLO.from_scvi_model(model, adata, doublet_ratio=2, lane_key="lane")
     features, lane, is_simulated = solo._droplets
     names = np.array(solo._lanes)[lane]
