@@ -1,12 +1,17 @@
 """The default embedding: its prior, its contrast, its presets, and the length of its run."""
 
+import os
+from pathlib import Path
 from types import SimpleNamespace
 
+import anndata
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import special, stats
-from scipy.spatial.distance import cdist
+from scipy.spatial.distance import cdist, pdist
+from sklearn.linear_model import LinearRegression
 from sklearn.neighbors import NearestNeighbors
 
 from jaxscvi import SCVI, core, datasets
@@ -78,6 +83,34 @@ def test_batches_mix_but_a_type_that_only_one_has_stays_apart():
     assert is_own[near][is_own].mean() > 0.85
     assert is_own[near][~is_own].mean() < 0.01
     assert (batches[near] != batches[:, None])[~is_own].mean() > 0.6  # Perfect mixing gives 2/3.
+
+
+@pytest.mark.skipif("JAXSCVI_DATA" not in os.environ, reason="Set JAXSCVI_DATA to run it.")
+def test_with_one_batch_the_neurons_of_the_cortex_lie_together():
+    adata = anndata.read_h5ad(Path(os.environ["JAXSCVI_DATA"], "cortex.h5ad"))
+    model = SCVI(adata)
+    model.train(**QUIET)
+    z, types = model.get_latent_representation(), adata.obs.cell_type.to_numpy()
+    centres = pd.DataFrame(z).groupby(types).mean()
+    is_neuron = centres.index.str.contains("pyramidal|neuron", case=False)
+    neurons, others = centres[is_neuron], centres[~is_neuron]
+    assert pdist(neurons).mean() < 0.82 * cdist(neurons, others).mean()  # A strong contrast: 0.86.
+
+
+def test_the_contrast_is_weakest_for_one_batch_and_one_layer():
+    def weight(n_batches, n_layers):
+        return core.integration_options(1200, 100, n_batches, n_layers)["contrast_weight"]
+
+    assert [weight(1, 1), weight(1, 2), weight(2, 1), weight(2, 2)] == [2, 6, 12, 12]
+
+
+def test_the_embedding_of_pure_noise_does_not_follow_depth():
+    rng = np.random.default_rng(0)
+    counts = rng.poisson(rng.gamma(2, rng.lognormal(1, 1, 100) / 2, (600, 100)))
+    model = SCVI(anndata.AnnData(counts))
+    model.train(**QUIET)
+    z, log_depth = model.get_latent_representation(), np.log(model.get_total_counts())
+    assert LinearRegression().fit(z, log_depth).score(z, log_depth) < 0.25
 
 
 def test_a_deep_model_keeps_its_dimensions_and_the_report_sees_a_collapse():

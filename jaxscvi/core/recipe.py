@@ -28,8 +28,11 @@ def integration_options(
     fixed |= dict(bfloat16_training=True)
     # A gate as wide as the other head takes a fifth of a step, and gains a nat or two.
     gate_units = None if n_cells < 3000 else max(16, 2**15 // n_genes)
-    # On few cells the contrast can be met by memorising them. With one batch it has less to do.
-    weight = min(20, n_cells / 100) / (1 if n_batches > 1 else 2)
+    weight = min(20, n_cells / 100)  # On few cells the contrast can be met by memorising them.
+    # It evens out the distances between types, which hides their hierarchy. With no batches to mix,
+    # it need only keep the dimensions in use, and that takes more in a deep network.
+    if n_batches == 1:
+        weight /= 6 if n_layers == 1 else 2
     # Batch norm's noise keeps a small decoder from memorising few cells. Others need dropout.
     rate = 0.05 * (n_layers > 1) + 0.1 * (use_batch_norm not in ("decoder", "both"))
     rate *= min(1, 3000 / n_cells)
