@@ -49,7 +49,7 @@ class HubModel:
         pull_anndata: bool = True,
         **options: Any,
     ) -> Self:
-        """Download a model, unless it is in the cache. This needs ``pip install "jaxscvi[hub]"``.
+        """Download a model, unless it is in the cache. This needs the package `huggingface_hub`.
 
         Parameters
         ----------
@@ -61,10 +61,8 @@ class HubModel:
         try:
             from huggingface_hub import snapshot_download
         except ImportError:
-            raise ImportError(
-                'The hub needs huggingface_hub: pip install "jaxscvi[hub]".'
-            ) from None
-        wanted = [saved_model.THEIRS, manifest.MANIFEST, "weights-*.safetensors", _METADATA]
+            raise ImportError("The hub needs a package: pip install huggingface_hub") from None
+        wanted = [manifest.THEIRS, manifest.MANIFEST, "weights-*.safetensors", _METADATA]
         wanted += ["README.md", *([saved_model.DATA] if pull_anndata else [])]
         options |= {"cache_dir": cache_dir, "revision": revision, "allow_patterns": wanted}
         return cls(str(snapshot_download(repo_name, **options)), repo_name)

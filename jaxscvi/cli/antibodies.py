@@ -8,6 +8,7 @@ from scipy import sparse
 
 from jaxscvi.cli.read.inputs import Inputs
 from jaxscvi.core.sparse import dense
+from jaxscvi.data.columns import storable
 from jaxscvi.data.features import ANTIBODIES, assay_of
 from jaxscvi.data.proteins import Proteins
 from jaxscvi.support.messages import logger, some
@@ -40,8 +41,7 @@ def find(inputs: Inputs, rows: np.ndarray, known: Proteins = _NEW) -> dict[str, 
         table = adata[rows, is_antibody.to_numpy()].to_df()
     else:
         return {}
-    # HDF5 would take a slash in a result's names for a folder.
-    table = table.rename(columns=lambda x: x if x in known.names else str(x).replace("/", "_"))
+    table = table.rename(columns=lambda x: x if x in known.names else storable(x))
     if hashtags := [name for name in table if _HASHTAG.search(name) and name not in known.names]:
         logger.info("The hashtags %s mark samples, so are left out.", some(hashtags))
     return {key: table.drop(columns=hashtags)}

@@ -11,7 +11,7 @@ from scipy import sparse
 
 from jaxscvi.cli.read import cell_table, inputs
 from jaxscvi.data import droplets
-from jaxscvi.data.columns import read_labels
+from jaxscvi.data.columns import read_labels, storable
 from jaxscvi.data.features import is_gene
 from jaxscvi.saving import saved_model
 from jaxscvi.support.messages import logger
@@ -115,7 +115,7 @@ def protein_results(model: Any) -> dict[str, pd.DataFrame]:
     denoised = model.get_normalized_expression(gene_list=model.schema.genes[:1])[1]
     chance = model.get_protein_foreground_probability()
     found = {"protein_denoised": denoised, "protein_foreground_probability": chance}
-    return {key: x.rename(columns=lambda name: name.replace("/", "_")) for key, x in found.items()}
+    return {key: x.rename(columns=storable) for key, x in found.items()}
 
 
 def train(model: Any, **options: Any) -> None:

@@ -20,6 +20,11 @@ def labels_of(values: Any) -> list[str]:
     return list(map(label_of, values if pd.api.types.is_list_like(values) else [values]))
 
 
+def storable(name: Any) -> str:
+    """`name` as that of a column in a file. HDF5 would take a slash for a folder."""
+    return str(name).replace("/", "_")
+
+
 def column(obs: pd.DataFrame, key: str) -> pd.Series:
     """The one column of `obs` named `key`."""
     if pd.api.types.is_list_like(key):

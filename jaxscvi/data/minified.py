@@ -26,9 +26,9 @@ def type_of(source: Source | None) -> str | None:
 
 
 def make(
-    adata: AnnData, minified_type: str, kind: str, q: Posterior, totals: np.ndarray
+    adata: AnnData, minified_type: str, prefix: str, q: Posterior, totals: np.ndarray
 ) -> AnnData:
-    """A copy of `adata` with the posterior `q`, under the keys of a model of this `kind`."""
+    """A copy of `adata` with the posterior `q`, under keys that start with `prefix`."""
     if minified_type == WITH_COUNTS:
         small = adata.to_memory(copy=True)
     else:
@@ -40,17 +40,17 @@ def make(
     small.uns[_TYPE_KEY], small.obs[_TOTAL_KEY] = minified_type, totals.astype(float)
     if np.array_equal(totals, np.rint(totals)):
         small.obs[_TOTAL_KEY] = totals.astype(int)
-    small.obsm[f"{kind.lower()}_latent_qzm"] = q.z_loc
-    small.obsm[f"{kind.lower()}_latent_qzv"] = q.z_scale**2
+    small.obsm[f"{prefix}_latent_qzm"] = q.z_loc
+    small.obsm[f"{prefix}_latent_qzv"] = q.z_scale**2
     small.obsm[_LIBRARY_KEY] = np.column_stack([q.library_loc, q.library_scale])
     return small
 
 
-def with_stored_posterior(data: Dataset, adata: Any, kind: str) -> Dataset:
+def with_stored_posterior(data: Dataset, adata: Any, prefix: str) -> Dataset:
     """`data`, which have no counts, with the posterior and the totals that `adata` stores."""
     # Releases of scvi-tools have spelled the keys in these ways.
-    prefixes = (f"{kind.lower()}_", f"_{kind.lower()}_", "")
-    total_key = _first(adata, "obs", [prefix + _TOTAL_KEY for prefix in prefixes[::-1]])
+    prefixes = (f"{prefix}_", f"_{prefix}_", "")
+    total_key = _first(adata, "obs", [p + _TOTAL_KEY for p in prefixes[::-1]])
     mean, variance = (
         np.asarray(adata.obsm[_first(adata, "obsm", [f"{p}latent_{part}" for p in prefixes])], "f4")
         for part in ("qzm", "qzv")

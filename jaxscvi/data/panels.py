@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from jaxscvi.data.columns import read_labels
+from jaxscvi.data.columns import read_labels, storable
 from jaxscvi.support.messages import slot
 
 PANEL_KEY, PREFIX, COMPLETE = "jaxscvi_panel", "jaxscvi_measured_in_", "all genes"
@@ -55,7 +55,7 @@ class Panels(NamedTuple):
         name_of = {np.ones(len(var), bool).tobytes(): COMPLETE}
         for name, mask in zip(names, self.measured, strict=True):
             if mask.tobytes() not in name_of:
-                name_of[mask.tobytes()] = name = name.replace("/", "_")  # HDF5's mark of a folder.
+                name_of[mask.tobytes()] = name = storable(name)
                 var[PREFIX + name] = mask
         obs[PANEL_KEY] = pd.Categorical([name_of[m.tobytes()] for m in self.measured])[self.codes]
 

@@ -120,6 +120,11 @@ class Schema:
             "n_proteins": len(self.proteins.names) if self.proteins else 0,
         }
 
+    @property
+    def minified_prefix(self) -> str:
+        """What scvi-tools starts the keys of such a model's minified data with."""
+        return "scanvi" if self.labels else "scvi"
+
     def source_of(self, data: Any) -> Source:
         """`as_source`, which for a model with proteins also takes a MuData."""
         return (
@@ -176,7 +181,7 @@ class Schema:
         counts = self._counts(adata, columns, shared)
         data = Dataset.of(counts, covariates, adata.obs_names.copy(), panels)
         if minified.type_of(adata) and not data.totals.any():
-            data = minified.with_stored_posterior(data, adata, "SCANVI" if self.labels else "SCVI")
+            data = minified.with_stored_posterior(data, adata, self.minified_prefix)
         checks.require_counts(data, obs, self.batches)
         if fields.size_factor_key is not None and size_factor is not None:
             bad = (size_factor < 0) | ((size_factor == 0) & (data.totals > 0))

@@ -4,7 +4,7 @@ import numpy as np
 
 from jaxscvi.core import Evidence
 
-_LEAST_GENES = 30
+LEAST_GENES = 30
 _LEAST_SHARE = 0.1  # Of the genes, those that must agree with the totals for these to count.
 MOST_GENES_MOVED = (
     "Most genes moved one way. The genes whose counts per cell stayed the same are taken as "
@@ -19,7 +19,7 @@ def typical(log_ratios: np.ndarray, variances: np.ndarray) -> float:
 
 
 def centred(
-    evidence: Evidence, log_depth_ratio: float | None, least_genes: int = _LEAST_GENES
+    evidence: Evidence, log_depth_ratio: float | None, least_genes: int = LEAST_GENES
 ) -> tuple[Evidence, str]:
     """Rescale the groups so that the typical gene is unchanged. The text is any caveat.
 

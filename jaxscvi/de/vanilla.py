@@ -5,7 +5,7 @@ import numpy as np
 from scipy.special import expit
 
 from jaxscvi import core
-from jaxscvi.de import design
+from jaxscvi.de import centring, design
 from jaxscvi.de.groups import Comparison
 from jaxscvi.de.study import Columns, Study
 from jaxscvi.evaluate import populations
@@ -13,7 +13,6 @@ from jaxscvi.evaluate import populations
 # For a gene that neither group shows, the Bayes factor is the decoder's guess alone. It is held
 # well under 3, the mark of strong evidence.
 _UNSEEN_GENE_LIMIT = 1.0
-_LEAST_GENES_TO_CENTRE = 30
 
 
 class VanillaTest:
@@ -44,7 +43,7 @@ class VanillaTest:
             test.batch_correction,
             test.batches,
             log_variance=variance.astype(np.float32),
-            centre=config.library != "size_factor" and config.n_genes >= _LEAST_GENES_TO_CENTRE,
+            centre=config.library != "size_factor" and config.n_genes >= centring.LEAST_GENES,
         )
         measured = evaluator.data.panels.measured
         first, second = (measured[np.unique(cells.panel[side])].any(axis=0) for side in sides)

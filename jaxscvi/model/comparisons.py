@@ -271,8 +271,8 @@ class Comparisons(State):
         -------
         Shape (cells, samples).
         """
-        mean, variance = self._moments(adata, None, dof)
         source = self._source(adata)
+        mean, variance = self._moments(None if adata is None else source, None, dof)
         scored = source if adata_sub is None else self._source(adata_sub)
         z = mean if adata_sub is None else self._moments(scored, None, dof)[0]
         if sample_key is None:

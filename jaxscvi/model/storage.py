@@ -16,7 +16,7 @@ from jaxscvi.data import minified, writing
 from jaxscvi.data.files import Data, paths_of
 from jaxscvi.model.arguments import checking_arguments
 from jaxscvi.model.state import State
-from jaxscvi.saving import saved_model
+from jaxscvi.saving import manifest, saved_model
 from jaxscvi.support import drafts
 from jaxscvi.support.messages import not_found, require_choice, those_named_by
 
@@ -98,7 +98,7 @@ class Storage(State):
         """
         parts = those_named_by(core.VAE, **locals())
         folder, prefix = Path(dir_path).expanduser(), prefix or ""
-        if backup_url and not (theirs := folder / (prefix + saved_model.THEIRS)).exists():
+        if backup_url and not (theirs := folder / (prefix + manifest.THEIRS)).exists():
             with drafts.replacing(theirs, overwrite=False) as draft:
                 urlretrieve(backup_url, draft)
         model = cls.from_contents(saved_model.load(folder, parts, prefix), None)
@@ -151,7 +151,7 @@ class Storage(State):
                     f"adata.obsm[{key!r}] is not this model's posterior, as it is now. Delete it, "
                     "or fill it from get_latent_representation(return_dist=True)."
                 )
-        kind = "SCANVI" if self.schema.labels else "SCVI"
-        small = minified.make(adata, minified_data_type, kind, q, evaluator.totals)
+        prefix = self.schema.minified_prefix
+        small = minified.make(adata, minified_data_type, prefix, q, evaluator.totals)
         small.uns[minified.MAKER_KEY] = self.contents.fingerprints()[-1]
         self.adata = small

@@ -15,7 +15,7 @@ from jaxscvi.support import drafts
 from jaxscvi.support.messages import some
 
 FORMAT_VERSION = 3
-MANIFEST = "jaxscvi.json"
+MANIFEST, THEIRS = "jaxscvi.json", "model.pt"  # The second is the file of scvi-tools.
 
 
 def write(
@@ -95,7 +95,7 @@ def _weights_path(folder: Path, name: str, checksum: str) -> Path:
 
 
 def _no_model(folder: Path, prefix: str) -> FileNotFoundError:
-    ends = (MANIFEST, "model.pt")
+    ends = (MANIFEST, THEIRS)
     others = sorted(path.name.removesuffix(end) for end in ends for path in folder.glob(f"*{end}"))
     advice = f" It has models with the prefix {some(others)}." if others else ""
     if (folder / f"{prefix}model_params.pt").exists():
@@ -104,7 +104,7 @@ def _no_model(folder: Path, prefix: str) -> FileNotFoundError:
         advice = " For a model on the hub, use jaxscvi.hub.HubModel.pull_from_huggingface_hub."
     return FileNotFoundError(
         f"{folder} is not the folder of a saved model: it has no {prefix}{MANIFEST} and no "
-        f"{prefix}model.pt.{advice}"
+        f"{prefix}{THEIRS}.{advice}"
     )
 
 

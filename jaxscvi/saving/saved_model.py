@@ -15,13 +15,13 @@ from jaxscvi import core
 from jaxscvi.core.recipe import is_long_run
 from jaxscvi.core.vae import PARTS
 from jaxscvi.data.fields import Fields
+from jaxscvi.data.on_disk import MAX_CELLS
 from jaxscvi.data.proteins import Proteins
 from jaxscvi.data.schema import Schema
 from jaxscvi.saving import manifest
 from jaxscvi.saving.scvi_tools import archive, settings, totalvi, weights
 
-DATA, THEIRS = "adata.h5ad", "model.pt"
-_MOST_CELLS = 500_000_000
+DATA = "adata.h5ad"
 _READERS = dict.fromkeys(["SCVI", "SCANVI"], (settings.read, weights.Converter))
 _READERS["TOTALVI"] = (totalvi.read, totalvi.TotalConverter)
 
@@ -61,7 +61,7 @@ def save(
 
     `by_command` tells a result from the user's own model.
     """
-    if (folder / (prefix + THEIRS)).exists() and not overwrite:
+    if (folder / (prefix + manifest.THEIRS)).exists() and not overwrite:
         raise FileExistsError(
             f"{folder} holds a model from scvi-tools, which this one would hide from load. Choose "
             "another folder, or pass overwrite=True."
@@ -92,7 +92,7 @@ def _manifest_name(prefix: str) -> str:
 
 def _theirs(folder: Path, prefix: str) -> Path | None:
     """The file of a model from scvi-tools, unless one of ours lies beside it."""
-    path = folder if folder.suffix == ".pt" else folder / (prefix + THEIRS)
+    path = folder if folder.suffix == ".pt" else folder / (prefix + manifest.THEIRS)
     return path if path.is_file() and not (folder / _manifest_name(prefix)).exists() else None
 
 
@@ -100,10 +100,10 @@ def data_of(folder: Path, prefix: str = "") -> Path | None:
     """The file of the data that were saved with a model, if there is one."""
     if not (path := folder / (prefix + DATA)).is_file():
         return None
-    is_own = _theirs(folder, prefix) or manifest.read(folder, _manifest_name(prefix))[0].get(
-        "with_data"
-    )
-    return path if is_own else None
+    if _theirs(folder, prefix):
+        return path
+    description, _ = manifest.read(folder, _manifest_name(prefix))
+    return path if description.get("with_data") else None
 
 
 def load(folder: Path, parts: dict[str, Any], prefix: str = "") -> Contents:
@@ -119,7 +119,7 @@ def load(folder: Path, parts: dict[str, Any], prefix: str = "") -> Contents:
         options["log_variational"] = True  # Our own encoder took no notice of it.
     vae, split = core.VAE(core.Config(**options), **parts), variables.pop("split", None)
     if split is not None:
-        split = np.frombuffer(zlib.decompressobj().decompress(split, _MOST_CELLS), np.int8)
+        split = np.frombuffer(zlib.decompressobj().decompress(split, MAX_CELLS), np.int8)
     if _part_names(vae) != description["parts"]:
         raise ValueError(
             f"The model in {folder} was made with the parts {description['parts']}, but load was "

@@ -62,7 +62,7 @@ def chosen(accelerator: str, devices: Any) -> Any:
     except RuntimeError:
         raise ValueError(
             f"accelerator={accelerator!r}, but JAX finds only {description()}. Install "
-            '"jaxscvi[cuda]" or "jaxscvi[tpu]" for it, or pass accelerator="auto".'
+            '"jax[cuda13]" or "jax[tpu]" for it, or pass accelerator="auto".'
         ) from None
     if isinstance(devices, str):
         require_choice("devices", devices, ("all", "auto"))

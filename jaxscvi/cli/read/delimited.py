@@ -11,6 +11,8 @@ from typing import IO
 
 import pandas as pd
 
+from jaxscvi.data.columns import storable
+
 _SAMPLED_LINES = 60
 _SEPARATORS = "\t;,| "  # In a tie the first wins, so that a decimal comma is not one.
 _QUOTED = re.compile('"[^"]*"|\'')
@@ -65,7 +67,7 @@ def typed(table: pd.DataFrame) -> pd.DataFrame:
     """A table of text with columns of numbers or of categories, under names that h5ad can hold."""
     columns = {}
     for i, (name, values) in enumerate(table.items()):
-        name = str(name).replace("/", "_") or f"column_{i}"  # HDF5 takes a slash for a folder.
+        name = storable(name) or f"column_{i}"
         columns[f"{name}_{i}" if name in columns else name] = _typed(values).array
     return pd.DataFrame(columns, table.index.astype(str).rename(None))
 

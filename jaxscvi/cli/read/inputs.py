@@ -14,6 +14,7 @@ from scipy import sparse
 
 from jaxscvi.cli.read import count_table, matrix_market, tenx
 from jaxscvi.data import on_disk, writing
+from jaxscvi.data.columns import storable
 from jaxscvi.data.counts import pick_columns, read_counts
 from jaxscvi.data.features import ANTIBODIES, assay_of
 from jaxscvi.data.files import Files, Part, Source
@@ -191,7 +192,7 @@ def _gene_expression(path: Path, adata: AnnData) -> AnnData:
     for assay in assays.dropna().unique():
         other = adata[:, (assays == assay).to_numpy()].copy()
         other.var_names_make_unique()
-        names = other.var_names.str.replace("/", "_")  # HDF5 takes a slash for a folder.
+        names = other.var_names.map(storable)
         if other.n_vars <= _MOST_DENSE_FEATURES and other.n_obs * other.n_vars <= STREAMED_ENTRIES:
             genes.obsm[assay] = other.to_df().set_axis(names, axis=1)
         else:
