@@ -28,6 +28,15 @@ class HubModel:
         The folder.
     repo_name
         Its name on the hub, if it came from there.
+
+    Examples
+    --------
+    >>> import jaxscvi
+    >>> model = jaxscvi.SCVI(jaxscvi.datasets.simulate(), batch_key="batch")
+    >>> model.train()
+    >>> model.save("published", save_anndata=True)
+    >>> jaxscvi.hub.HubModel("published").model.get_latent_representation().shape
+    (600, 20)
     """
 
     push_to_huggingface_hub = Lacking("push_to_huggingface_hub", _UPLOAD)

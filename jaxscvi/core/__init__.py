@@ -1,4 +1,17 @@
-"""scVI as pure functions over pytrees. Nothing here needs pandas or anndata; see docs/jax.md."""
+"""scVI as pure functions over pytrees. Nothing here needs pandas or anndata; see docs/jax.md.
+
+Examples
+--------
+The other examples of the core go on from these lines.
+
+>>> import jax, numpy as np, optax
+>>> from jaxscvi import core
+>>> rng, key = np.random.default_rng(0), jax.random.key(0)
+>>> cells = core.Cells(counts=rng.poisson(3, (200, 30)), batch=rng.integers(2, size=200))
+>>> vae = core.VAE(core.Config(n_genes=30, n_batches=2))
+>>> variables = core.init_variables(vae, key, core.summarise(vae.config, cells))
+>>> state = core.init(vae, key, variables, optax.adam(1e-3))
+"""
 
 from jaxscvi.core.bayes import BayesFactors, bayes_factors
 from jaxscvi.core.cells import Cells

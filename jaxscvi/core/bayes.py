@@ -61,6 +61,13 @@ def bayes_factors(
     Returns
     -------
     Arrays of shape (genes,).
+
+    Examples
+    --------
+    >>> groups = cells.take(np.arange(100)), cells.take(np.arange(100, 200))
+    >>> a, b = ((core.encode(vae, variables, group), group) for group in groups)
+    >>> core.bayes_factors(vae, variables, key, a, b, n_pairs=1000).log_odds.shape
+    (30,)
     """
     shares = variables["statistics"]["batch_shares"]
     codes = jnp.arange(len(shares))

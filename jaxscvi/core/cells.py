@@ -36,6 +36,12 @@ class Cells(NamedTuple):
         A dict of any further arrays with a row per cell, for parts of your own.
     posterior
         A `Posterior` that was stored, as in minified data. Outputs use it in place of the encoder.
+
+    Examples
+    --------
+    >>> minibatch = cells.take(np.arange(64))
+    >>> minibatch.counts.shape, minibatch.batch.shape
+    ((64, 30), (64,))
     """
 
     counts: Any = None

@@ -162,6 +162,15 @@ def fold_changes(
     Returns
     -------
     Arrays of shape (genes,). A gene seen in neither group has `proba_de` 0.
+
+    Examples
+    --------
+    The first of three genes is four times as high in group A:
+
+    >>> noise, freedom = np.full(3, 0.01), np.full(3, 100.0)
+    >>> evidence = core.Evidence(np.array([4.0, 1, 1]), np.ones(3), noise, noise, freedom)
+    >>> print(core.fold_changes(evidence).proba_de > 0.95)
+    [ True False False]
     """
     centred, seen = _prior_components(), evidence.mean_a + evidence.mean_b > 0
     predicted = jnp.zeros(seen.shape) if predicted is None else _rescaled(predicted, evidence)

@@ -101,6 +101,13 @@ class Config:
         The decoder's hidden layers, if not `n_layers`.
     totalvi_version
         For a totalVI that scvi-tools saved, that release, such as ``(1, 5, 3)``.
+
+    Examples
+    --------
+    >>> core.Config(n_genes=2000, n_batches=4).n_latent
+    10
+    >>> core.Config(2000, 4, **core.integration_options(10_000, 2000, 4)).n_latent
+    20
     """
 
     n_genes: int

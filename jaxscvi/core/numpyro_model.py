@@ -44,6 +44,15 @@ def model(
     Returns
     -------
     `z`, of shape (cells in the subsample, n_latent).
+
+    Examples
+    --------
+    >>> from functools import partial
+    >>> from numpyro.infer import SVI, TraceMeanField_ELBO
+    >>> model, guide = (partial(f, vae, variables) for f in (core.model, core.guide))
+    >>> svi = SVI(model, guide, optax.adam(1e-3), TraceMeanField_ELBO())
+    >>> svi.run(key, 100, cells, plate=64, progress_bar=False).losses.shape
+    (100,)
     """
     parts, in_plate = _parts_and_plate(vae, variables, cells, plate)
     with in_plate as rows:

@@ -18,7 +18,13 @@ EVERY_GENE = slice(None)
 
 
 def encode(vae: VAE, variables: Variables, cells: Cells) -> Posterior:
-    """The posterior of `z`, of shape (cells, n_latent), and of `log l`, of shape (cells,)."""
+    """The posterior of `z`, of shape (cells, n_latent), and of `log l`, of shape (cells,).
+
+    Examples
+    --------
+    >>> core.encode(vae, variables, cells).z_loc.shape
+    (200, 10)
+    """
     return vae.apply(variables, cells, method="encode")
 
 
@@ -26,6 +32,12 @@ def decode(vae: VAE, variables: Variables, z: Array, cells: Cells | None = None)
     """The likelihood's parameters, of shape (cells, genes), at `z` of shape (cells, n_latent).
 
     `cells` gives the batch and covariates, if the model has any; its counts are not used.
+
+    Examples
+    --------
+    >>> rho = core.decode(vae, variables, np.zeros((200, 10)), cells).rho
+    >>> np.allclose(rho.sum(axis=1), 1)
+    True
     """
     return vae.apply(variables, z, cells or NO_CELLS, method="decode")
 
@@ -83,7 +95,13 @@ def reconstruction(vae: VAE, variables: Variables, key: Array, cells: Cells) -> 
 
 
 def elbo(vae: VAE, variables: Variables, key: Array, cells: Cells, n_samples: int = 1) -> Array:
-    """Each cell's evidence lower bound, averaged over `n_samples` draws: shape (cells,)."""
+    """Each cell's evidence lower bound, averaged over `n_samples` draws: shape (cells,).
+
+    Examples
+    --------
+    >>> jax.jit(core.elbo, static_argnums=0)(vae, variables, key, cells).shape
+    (200,)
+    """
     keys = jax.random.split(key, n_samples)
     return jax.lax.map(lambda key: vae.apply(variables, key, cells).elbo, keys).mean(axis=0)
 
@@ -201,6 +219,13 @@ def expression(
     Returns
     -------
     Shape (cells, genes), or (cells, n_samples, genes) for draws that are not averaged.
+
+    Examples
+    --------
+    The imputed means, as if every cell were in batch 0:
+
+    >>> core.expression(vae, variables, key, cells, times_library=True, batches=(0,)).shape
+    (200, 30)
     """
     posterior = encode(vae, variables, cells)
 

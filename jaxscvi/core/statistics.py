@@ -60,6 +60,11 @@ def summarise(config: Config, cells: Cells) -> dict[str, Any]:
     Returns
     -------
     The arrays that `init_variables` stores in ``variables["statistics"]``.
+
+    Examples
+    --------
+    >>> core.summarise(vae.config, cells)["log_shares"].shape
+    (2, 30)
     """
     check_shapes(config, cells, cells.n_cells)
     counts = to_scipy(cells.counts)

@@ -67,6 +67,13 @@ def init(
         Extra terms in the loss, such as `MMD`. They add to the `Contrast` of `vae.config`.
     objective
         The main term of the loss, called as a penalty is.
+
+    Examples
+    --------
+    >>> optimizer = core.default_optimizer(n_steps=500, n_cells=200, n_genes=30, fresh=True)
+    >>> state = core.init(vae, key, variables, optimizer, penalties=[core.MMD()])
+    >>> print(state.step)
+    0
     """
     variables, optimizer_state = _initial_arrays(vae, variables, optimizer)
     key, step, warmup = jax.device_put((key, np.int32(0), kl_warmup_steps + np.int32(0)))
@@ -125,6 +132,12 @@ def train_step(state: TrainState, cells: Cells) -> tuple[TrainState, StepInfo]:
     Returns
     -------
     The next state, and the minibatch's metrics before the step.
+
+    Examples
+    --------
+    >>> state, info = core.train_step(state, cells.take(np.arange(64)))
+    >>> print(state.step, info.loss.shape)
+    1 ()
     """
     return partitioned_by_compiler(_step, state, cells)
 
@@ -190,6 +203,12 @@ def train_epoch(state: TrainState, cells: Cells, order: Array) -> tuple[TrainSta
     Returns
     -------
     The last state, and each step's metrics, of shape (steps,).
+
+    Examples
+    --------
+    >>> state, infos = core.train_epoch(state, cells, rng.integers(200, size=(50, 64)))
+    >>> print(infos.loss[-1] < infos.loss[0])
+    True
     """
     return partitioned_by_compiler(_epoch, state, cells, order)
 

@@ -53,6 +53,14 @@ class VAE(nn.Module):
         A subclass of `Posterior`, or a Flax module that makes one from the same four arrays.
     modalities
         A `Modality` for each assay besides RNA.
+
+    Examples
+    --------
+    Calling it gives the terms of each cell's ELBO:
+
+    >>> terms = vae.apply(variables, key, cells)
+    >>> terms.reconstruction.shape, terms.kl_z.shape
+    ((200,), (200,))
     """
 
     config: Config

@@ -27,6 +27,11 @@ def init_variables(vae: VAE, key: Array, statistics: dict[str, Any]) -> Variable
     Returns
     -------
     Flax collections: "params", "statistics" and, with batch norm, "batch_stats".
+
+    Examples
+    --------
+    >>> sorted(core.init_variables(vae, key, core.summarise(vae.config, cells)))
+    ['batch_stats', 'params', 'statistics']
     """
     config, extra_means = vae.config, statistics.get("extra_means", {})
     cell = Cells(

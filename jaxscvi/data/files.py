@@ -51,6 +51,16 @@ class Files:
     ----------
     obs, var, uns
         As in an AnnData. Changing them does not change the files. Their rows must stay.
+
+    Examples
+    --------
+    >>> import anndata, jaxscvi
+    >>> with anndata.settings.override(allow_write_nullable_strings=True):
+    ...     jaxscvi.datasets.simulate().write_h5ad("study.h5ad")
+    >>> files = jaxscvi.Files("study.h5ad")
+    >>> files.obs["lane"] = files.obs.batch
+    >>> jaxscvi.SCVI(files, batch_key="lane").schema.batches
+    ['batch0', 'batch1']
     """
 
     def __init__(self, paths: Paths, cells: Any = None, genes: Sequence[str] | None = None) -> None:

@@ -28,6 +28,12 @@ class NegativeBinomial(Distribution):
         The inverse dispersion: the variance is ``mu + mu**2 / theta``.
     validate_args
         As in NumPyro. Pass False to score fractional counts.
+
+    Examples
+    --------
+    >>> from jaxscvi.distributions import NegativeBinomial
+    >>> print(NegativeBinomial(mu=4.0, theta=2.0).variance)
+    12.0
     """
 
     arg_constraints = {"mu": constraints.nonnegative, "theta": constraints.positive}
@@ -73,6 +79,16 @@ class ZINB(Distribution):
         The log-odds of a forced zero.
     validate_args
         As in NumPyro. Pass False to score fractional counts.
+
+    Examples
+    --------
+    Half of these counts are forced to zero, and a ninth of the rest are zero by sampling:
+
+    >>> import jax.numpy as jnp
+    >>> from jaxscvi.distributions import ZINB
+    >>> counts = ZINB(mu=4.0, theta=2.0, gate_logits=0.0)
+    >>> print(f"{jnp.exp(counts.log_prob(0)):.3f}")
+    0.556
     """
 
     arg_constraints = {

@@ -25,6 +25,16 @@ class SOLO:
     """Solo (Bernstein et al. 2020): a classifier tells single cells from sums of two.
 
     Make one with `from_scvi_model`. Once it is trained, `rates` has each lane's share of doublets.
+
+    Examples
+    --------
+    >>> import jaxscvi
+    >>> model = jaxscvi.SCVI(jaxscvi.datasets.simulate(), batch_key="batch")
+    >>> model.train()
+    >>> solo = jaxscvi.external.SOLO.from_scvi_model(model)
+    >>> solo.train()
+    >>> list(solo.predict().columns)
+    ['doublet', 'singlet']
     """
 
     _names: pd.Index

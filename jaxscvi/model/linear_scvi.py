@@ -18,6 +18,14 @@ class LinearSCVI(BaseModel):
     """Linearly decoded scVI (Svensson et al. 2020): each dimension of `z` is a factor of genes.
 
     It takes the options of `SCVI`, by default with ``preset="paper"`` and no zero inflation.
+
+    Examples
+    --------
+    >>> import jaxscvi
+    >>> model = jaxscvi.model.LinearSCVI(jaxscvi.datasets.simulate(), batch_key="batch", n_latent=5)
+    >>> model.train()
+    >>> model.get_loadings().shape
+    (100, 5)
     """
 
     kind = "LinearSCVI"

@@ -49,6 +49,19 @@ class SCANVI(BaseModel):
         A dict of its own "n_hidden", "n_layers" or "dropout_rate".
     **options
         Those of `SCVI`, but for `prior` and `n_components`: the labels give the prior.
+
+    Examples
+    --------
+    Label the half of the cells whose type is missing:
+
+    >>> import jaxscvi
+    >>> adata = jaxscvi.datasets.simulate()
+    >>> adata.obs["known"] = adata.obs.cell_type[:300]
+    >>> model = jaxscvi.SCANVI(adata, labels_key="known", batch_key="batch")
+    >>> model.train()
+    >>> is_right = model.predict() == adata.obs.cell_type
+    >>> print(is_right[300:].mean() > 0.95)
+    True
     """
 
     kind = "SCANVI"

@@ -81,6 +81,15 @@ class SCVI(BaseModel):
         The Flax module. `variables` holds its arrays.
     schema : Schema
         The genes, and the labels in the order of their codes.
+
+    Examples
+    --------
+    >>> import jaxscvi
+    >>> adata = jaxscvi.datasets.simulate()
+    >>> model = jaxscvi.SCVI(adata, batch_key="batch")
+    >>> model.train()
+    >>> model.get_latent_representation().shape
+    (600, 20)
     """
 
     kind = "SCVI"

@@ -43,6 +43,17 @@ class TOTALVI(BaseModel):
         Where the decoders differ from the encoder.
     **options
         Those of `SCVI`. The `gene_likelihood` is by default "nb".
+
+    Examples
+    --------
+    >>> import jaxscvi
+    >>> adata = jaxscvi.datasets.simulate(n_proteins=8)
+    >>> jaxscvi.model.TOTALVI.setup_anndata(adata, "protein", batch_key="batch")
+    >>> model = jaxscvi.model.TOTALVI(adata)
+    >>> model.train()
+    >>> genes, proteins = model.get_normalized_expression()
+    >>> genes.shape, proteins.shape
+    ((600, 100), (600, 8))
     """
 
     kind = "TOTALVI"

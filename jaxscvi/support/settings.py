@@ -26,6 +26,14 @@ class Settings:
     -----
     The others are accepted and not used, as they cannot change a result. JAX chooses its threads
     when it starts.
+
+    Examples
+    --------
+    >>> import jaxscvi
+    >>> jaxscvi.settings.seed = 7
+    >>> jaxscvi.SCVI(jaxscvi.datasets.simulate()).seed
+    7
+    >>> jaxscvi.settings.seed = None
     """
 
     seed: int | None = None

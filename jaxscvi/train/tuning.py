@@ -31,6 +31,14 @@ class Tuning:
         The weight of scANVI's classifier in the loss.
     n_samples_per_label
         If given, each of scANVI's labels counts alike, as if that many cells were drawn from each.
+
+    Examples
+    --------
+    >>> import jaxscvi
+    >>> model = jaxscvi.SCVI(jaxscvi.datasets.simulate(), batch_key="batch")
+    >>> model.train(max_epochs=5, lr=1e-3, weight_decay=0.1)
+    >>> len(model.history["elbo_train"])
+    5
     """
 
     lr: float = PEAK_LEARNING_RATE
