@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from jaxscvi import SCANVI, SCVI
+from jaxscvi.model import SCANVI, SCVI, TOTALVI, LinearSCVI
 
 FIXTURES = Path(__file__).parent / "saved"
 
@@ -40,7 +40,14 @@ def test_a_model_opens_without_its_data(adata, model, folder):
 
 
 @pytest.mark.parametrize(
-    ("name", "kind"), [("format1", SCVI), ("format2", SCANVI), ("format3", SCVI)]
+    ("name", "kind"),
+    [
+        ("format1", SCVI),
+        ("format2", SCANVI),
+        ("format3", SCVI),
+        ("format3-totalvi", TOTALVI),
+        ("format3-linear", LinearSCVI),
+    ],
 )
 def test_a_model_saved_in_each_format_still_gives_its_recorded_outputs(name, kind):
     recorded = json.loads((FIXTURES / name / "outputs.json").read_text())
@@ -49,6 +56,10 @@ def test_a_model_saved_in_each_format_still_gives_its_recorded_outputs(name, kin
     cells = anndata.AnnData(
         np.array(recorded["counts"]), obs, pd.DataFrame(index=model.schema.genes)
     )
+    if kind is TOTALVI:
+        cells.obsm["protein"] = pd.DataFrame(recorded["protein"], cells.obs_names)
+        _, denoised = model.get_normalized_expression(cells)
+        np.testing.assert_allclose(denoised, recorded["denoised"], rtol=1e-3)
     np.testing.assert_allclose(model.get_latent_representation(cells), recorded["z"], atol=1e-4)
     for parameter, values in model.get_likelihood_parameters(cells).items():
         np.testing.assert_allclose(values, recorded[parameter], rtol=1e-3)
