@@ -1,7 +1,8 @@
 """Simulated CITE-seq. It imports no jaxscvi, so that scvi-tools can be run on it too."""
 
+from unittest import SkipTest
+
 import anndata
-import mudata
 import numpy as np
 import pandas as pd
 
@@ -21,6 +22,10 @@ def tiny():
 
 
 def as_mudata(adata):
+    try:
+        import mudata
+    except TypeError as error:
+        raise SkipTest("mudata 0.4.1 cannot be imported beside anndata 0.14.") from error
     rna = anndata.AnnData(adata.X, adata.obs.copy(), adata.var[[]])
     return mudata.MuData({"rna": rna, "prot": anndata.AnnData(adata.obsm["protein"].copy())})
 

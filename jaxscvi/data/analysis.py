@@ -14,6 +14,7 @@ from sklearn.decomposition import PCA
 from sklearn.neighbors import NearestNeighbors
 
 from jaxscvi.data.umap import laid_out
+from jaxscvi.support.messages import those_named_by
 
 # Past this many cells, a sample is laid out and clustered, and the rest follow their neighbours.
 MOST_CELLS = 50_000
@@ -50,14 +51,15 @@ def variable_genes(adata: AnnData, batches: pd.Series | None, n_genes: int) -> p
     pooled = ~np.isin(codes, largest[sizes[largest] >= _LEAST_BATCH])
     pool = -1 if pooled.sum() >= _LEAST_BATCH else largest[0]
     cells.obs["batch"] = pd.Categorical(np.where(pooled, pool, codes))
+    select = scanpy.pp.highly_variable_genes
+    # scanpy 1.13 renamed the argument.
+    by_batch = those_named_by(select, batch="obs.batch") or {"batch_key": "batch"}
     try:
-        scanpy.pp.highly_variable_genes(
-            cells, flavor="seurat_v3", n_top_genes=n_genes, batch_key="batch", check_values=False
-        )
+        select(cells, flavor="seurat_v3", n_top_genes=n_genes, check_values=False, **by_batch)
     except ValueError:  # Its curve is singular where a third of the genes share one tiny mean.
         scanpy.pp.normalize_total(cells)
         scanpy.pp.log1p(cells)
-        scanpy.pp.highly_variable_genes(cells, n_top_genes=n_genes, batch_key="batch")
+        select(cells, flavor="seurat", n_top_genes=n_genes, **by_batch)
     return cells.var_names[cells.var.highly_variable]
 
 

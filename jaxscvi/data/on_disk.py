@@ -125,7 +125,7 @@ def first_cells(path: Path) -> anndata.AnnData:
         x, raw = top("X"), top("raw/X")
         shape = (min(_length(root["obs"]), SAMPLED_CELLS), _length(root["var"]))
         cells = anndata.AnnData(x, shape=shape if x is None else None)
-        cells.layers = {name: top(f"layers/{name}") for name in root.get("layers", [])}
+        cells.layers.update({name: top(f"layers/{name}") for name in root.get("layers", [])})
         cells.raw = None if raw is None else anndata.AnnData(raw)
         cells.uns = dict.fromkeys(root.get("uns", []))
         return cells

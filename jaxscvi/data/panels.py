@@ -48,8 +48,10 @@ class Panels(NamedTuple):
 
     def record_in(self, obs: pd.DataFrame, var: pd.DataFrame, names: Sequence[str]) -> None:
         """Replace the record in these tables. Equal panels share the first of their `names`."""
-        obs.drop(columns=PANEL_KEY, errors="ignore", inplace=True)
-        var.drop(columns=record_columns(var), inplace=True)
+        if PANEL_KEY in obs:
+            del obs[PANEL_KEY]
+        for name in record_columns(var):
+            del var[name]
         if self.measured.all():
             return
         name_of = {np.ones(len(var), bool).tobytes(): COMPLETE}

@@ -55,10 +55,12 @@ def write_whole(path: Path, adata: anndata.AnnData, **compression: Any) -> None:
 
 def _typed(table: pd.DataFrame) -> pd.DataFrame:
     """`writable`, but a column of objects that are all of one type keeps its values."""
-    typed, objects = writable(table), table.select_dtypes(object)
-    for name, column in objects.convert_dtypes(convert_string=False).items():
-        if column.dtype != object or pd.api.types.infer_dtype(column, skipna=False) == "string":
+    typed = writable(table)
+    for name, column in table.loc[:, table.dtypes == "O"].items():
+        if pd.api.types.infer_dtype(column, skipna=False) == "string":
             typed[name] = column
+        elif (converted := column.convert_dtypes()).dtype.kind != "O":
+            typed[name] = converted
     return typed
 
 

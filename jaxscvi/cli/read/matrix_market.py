@@ -39,7 +39,7 @@ def read(path: Path, genes_in: str | None) -> AnnData:
     lists = name_lists.beside(matrix)
     cells, genes, genes_in = _sides(matrix, shape, lists, genes_in)
     with open_matrix(matrix, "rb") as file:
-        counts = io.mmread(file)
+        counts = io.mmread(file, spmatrix=False)
     counts = sparse.csr_matrix(counts.T if genes_in == "rows" else counts)
     obs = cells.table.iloc[:, 1:].set_axis(cells.names)
     adata = AnnData(counts, delimited.typed(obs), _var(genes, lists))
