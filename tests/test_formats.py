@@ -200,6 +200,9 @@ def test_any_kind_but_gene_expression_goes_into_obsm_and_stays_when_inputs_are_j
     adata = inputs.read(folders).adata
     assert list(adata.var_names) == SYMBOLS[:28]
     np.testing.assert_array_equal(adata.obsm[kinds[-1]], np.tile(COUNTS[:, 28:], (2, 1)))
+    inputs.read(folders[:1]).write(tmp_path / "result.h5ad")
+    written = anndata.read_h5ad(tmp_path / "result.h5ad").obsm[kinds[-1]]
+    np.testing.assert_array_equal(written, COUNTS[:, 28:])
 
 
 def test_spliced_and_unspliced_counts_are_added_up(tmp_path):

@@ -132,7 +132,7 @@ def test_a_model_opens_by_its_hub_name_from_the_cache(tmp_path, monkeypatch):
         hub.model.get_latent_representation(), recorded["scanvi_minified/z"]
     )
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    with pytest.raises(ImportError, match=r"jaxscvi\[hub\]"):
+    with pytest.raises(ImportError, match="pip install huggingface_hub"):
         HubModel.pull_from_huggingface_hub("lab/atlas")
 
 

@@ -311,5 +311,6 @@ def test_a_prepared_query_is_mapped_as_the_unprepared_one(model, query, form, wr
 def test_antibodies_move_out_of_the_genes(adata):
     adata.var["feature_types"] = ["Antibody Capture"] * 3 + ["Gene Expression"] * 97
     organized = jaxscvi.data.organize_cite_seq_10x(adata, copy=True)
-    pd.testing.assert_frame_equal(organized.obsm["protein_expression"], adata[:, :3].to_df())
+    expected = pd.DataFrame(adata.X[:, :3].toarray(), adata.obs_names, adata.var_names[:3])
+    pd.testing.assert_frame_equal(organized.obsm["protein_expression"], expected)
     pd.testing.assert_frame_equal(organized.to_df(), adata[:, 3:].to_df())

@@ -33,9 +33,17 @@ def test_it_calls_planted_doublets_at_each_lanes_own_rate(solo, mixed):
     np.testing.assert_allclose(chances.sum(axis=1), 1)
     # A third of the pairs are of one type, and look like large cells. Chance would give 0.05.
     assert average_precision_score(truth, chances.doublet) > 0.55
-    assert f1_score(truth, calls == "doublet") > 0.5
     assert (calls[mixed.obs.batch == "batch1"] == "doublet").mean() < 0.05
     assert solo.rates["batch0"] > 1.3 * solo.rates["batch1"] and calls.iloc[-1] == "singlet"
+
+
+def test_its_calls_find_most_doublets(model, mixed):
+    scores = []  # With 30 doublets, one seed's score is off by about 0.06.
+    for seed in range(3):
+        reseeded = SCVI.from_contents(model.contents._replace(seed=seed), mixed)
+        (solo := SOLO.from_scvi_model(reseeded)).train()
+        scores.append(f1_score(mixed.obs.is_doublet, solo.predict(soft=False) == "doublet"))
+    assert np.mean(scores) > 0.5
 
 
 def test_pairs_are_two_cells_of_one_lane(model, adata):

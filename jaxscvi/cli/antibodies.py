@@ -9,6 +9,7 @@ from scipy import sparse
 from jaxscvi.cli.read.inputs import Inputs
 from jaxscvi.core.sparse import dense
 from jaxscvi.data.columns import storable
+from jaxscvi.data.counts import as_table
 from jaxscvi.data.features import ANTIBODIES, assay_of
 from jaxscvi.data.proteins import Proteins
 from jaxscvi.support.messages import logger, some
@@ -38,7 +39,7 @@ def find(inputs: Inputs, rows: np.ndarray, known: Proteins = _NEW) -> dict[str, 
                 return {key: values}
             table = pd.DataFrame(values, adata.obs_names[rows], names)
     elif (is_antibody := assay_of(adata.var).astype(str).str.lower().isin(ANTIBODIES)).any():
-        table = adata[rows, is_antibody.to_numpy()].to_df()
+        table = as_table(adata[rows, is_antibody.to_numpy()])
     else:
         return {}
     table = table.rename(columns=lambda x: x if x in known.names else storable(x))

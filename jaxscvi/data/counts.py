@@ -9,6 +9,7 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
+from jaxscvi.core.sparse import dense
 from jaxscvi.data.normalised import describe_normalisation
 from jaxscvi.support.messages import not_found, slot, spelled
 
@@ -155,6 +156,12 @@ def to_csr(matrix: Any, copy: bool = True, dtype: Any = np.float32) -> sparse.cs
     counts.sum_duplicates()
     counts.eliminate_zeros()
     return counts
+
+
+def as_table(adata: AnnData, layer: str | None = None) -> pd.DataFrame:
+    """A dense copy. From anndata 0.14, `to_df` gives sparse columns, which cannot be written."""
+    values = dense(adata.X if layer is None else adata.layers[layer])
+    return pd.DataFrame(np.array(values), adata.obs_names, adata.var_names)
 
 
 def pick_columns(counts: sparse.csr_array, columns: np.ndarray) -> sparse.csr_array:

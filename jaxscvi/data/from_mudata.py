@@ -5,6 +5,7 @@ from typing import Any
 from anndata import AnnData
 
 from jaxscvi.data.columns import column
+from jaxscvi.data.counts import as_table
 from jaxscvi.data.fields import Fields, as_list
 from jaxscvi.data.proteins import Proteins
 from jaxscvi.support.messages import require_choice, some
@@ -43,7 +44,7 @@ def as_anndata(mdata: Any, proteins: Proteins) -> AnnData:
     if proteins.key in mdata.mod or not proteins.names:  # A query may come without.
         protein = _modality(mdata, proteins.key)
         require_choice("protein layer", proteins.layer, [None, *protein.layers])
-        table = protein.to_df(proteins.layer)
+        table = as_table(protein, proteins.layer)
         if not table.index.equals(rna.obs_names):
             if len(odd := table.index[table.index.duplicated() | ~table.index.isin(rna.obs_names)]):
                 raise ValueError(

@@ -7,9 +7,8 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
-from jaxscvi.core.sparse import dense
 from jaxscvi.data.columns import read_labels
-from jaxscvi.data.counts import BLOCK_ENTRIES, read_counts
+from jaxscvi.data.counts import BLOCK_ENTRIES, as_table, read_counts
 from jaxscvi.support.messages import require_between, require_whole
 
 
@@ -89,9 +88,9 @@ def organize_cite_seq_10x(adata: AnnData, copy: bool = False) -> AnnData | None:
         raise ValueError('adata.var has no "feature_types". Read the file with gex_only=False.')
     adata = adata.copy() if copy else adata
     is_protein = (adata.var["feature_types"] == "Antibody Capture").to_numpy()
-    values, names = np.array(dense(adata[:, is_protein].X)), adata.var_names[is_protein]
+    proteins = as_table(adata[:, is_protein])
     adata._inplace_subset_var(~is_protein)
-    adata.obsm["protein_expression"] = pd.DataFrame(values, adata.obs_names, names)
+    adata.obsm["protein_expression"] = proteins
     return adata if copy else None
 
 

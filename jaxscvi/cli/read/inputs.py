@@ -15,7 +15,7 @@ from scipy import sparse
 from jaxscvi.cli.read import count_table, matrix_market, tenx
 from jaxscvi.data import on_disk, writing
 from jaxscvi.data.columns import storable
-from jaxscvi.data.counts import pick_columns, read_counts
+from jaxscvi.data.counts import as_table, pick_columns, read_counts
 from jaxscvi.data.features import ANTIBODIES, assay_of
 from jaxscvi.data.files import Files, Part, Source
 from jaxscvi.data.joining import join
@@ -194,7 +194,7 @@ def _gene_expression(path: Path, adata: AnnData) -> AnnData:
         other.var_names_make_unique()
         names = other.var_names.map(storable)
         if other.n_vars <= _MOST_DENSE_FEATURES and other.n_obs * other.n_vars <= STREAMED_ENTRIES:
-            genes.obsm[assay] = other.to_df().set_axis(names, axis=1)
+            genes.obsm[assay] = as_table(other).set_axis(names, axis=1)
         else:
             genes.obsm[assay], genes.uns[assay] = other.X, names.to_numpy(object)
         message = "%s is multimodal: its %d features of %r go into obsm, apart from the genes."

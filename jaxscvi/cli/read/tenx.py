@@ -22,7 +22,8 @@ def read_hdf5(path: Path, genome: str | None) -> AnnData:
         n_genes, n_cells = map(int, file[group]["shape"][:2])
         n_cells = max(n_cells, len(file[group]["barcodes"]))
         check_size(path, n_cells, n_genes, len(file[group]["data"]))
-    adata = scanpy.read_10x_h5(path, genome=None if group == "matrix" else group, gex_only=False)
+    read = getattr(scanpy, "io", scanpy).read_10x_h5  # It moved there in scanpy 1.13.
+    adata = read(path, genome=None if group == "matrix" else group, gex_only=False)
     is_rna = assay_of(adata.var).isna()
     if "genome" in adata.var and genome != "all" and is_rna.any():
         chosen = _genome(path, list(adata.var.genome[is_rna].unique()), genome, " or --genome all")
