@@ -125,6 +125,7 @@ def test_memory_does_not_follow_the_size_of_the_counts(write, monkeypatch, tmp_p
     assert peak < counts.nnz * 8 / 3
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("name", ["out.h5ad", "out.zarr"])
 def test_expression_is_written_to_disk(model, name, tmp_path):
     options = {"gene_list": ["gene3", "gene1"], "library_size": 1e4, "indices": slice(20, None)}

@@ -65,11 +65,12 @@ def _typed(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def _write_zarr(path: Path, annotations: anndata.AnnData, blocks: Iterable[Any]) -> None:
-    annotations.write_zarr(path)
-    root = zarr.open_group(path, mode="r+", use_consolidated=False)
-    _write_matrix(root, annotations.shape, blocks)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Consolidated metadata")  # anndata relies on it.
+        # The layout is anndata's choice, so its notes on coming changes are not for our users.
+        warnings.filterwarnings("ignore", "Consolidated metadata|Writing zarr v2|zarr v3 autoshard")
+        annotations.write_zarr(path)
+        root = zarr.open_group(path, mode="r+", use_consolidated=False)
+        _write_matrix(root, annotations.shape, blocks)
         zarr.consolidate_metadata(str(path))
 
 
