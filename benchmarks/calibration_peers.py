@@ -1,27 +1,12 @@
 """The peers of calibration.py. Each gives adjusted p-values, in the order of `Trial.changed`."""
 
-import subprocess
-import tempfile
-from pathlib import Path
-
 import numpy as np
 import pandas as pd
 from calibration_trials import Trial
+from edger import p_values
 from pydeseq2.dds import DeseqDataSet
 from pydeseq2.ds import DeseqStats
 from scipy import stats
-
-# The quasi-likelihood pipeline of edgeR's guide, with its filter of genes.
-_EDGER = """
-suppressMessages(library(edgeR))
-counts <- t(read.csv("counts.csv"))
-design <- model.matrix(as.formula(commandArgs(TRUE)[1]), read.csv("samples.csv"))
-kept <- suppressWarnings(filterByExpr(counts, design))
-y <- estimateDisp(calcNormFactors(DGEList(counts[kept, ])), design)
-q <- rep(1, nrow(counts))
-q[kept] <- p.adjust(glmQLFTest(glmQLFit(y, design, robust = TRUE))$table$PValue, "BH")
-cat(q)
-"""
 
 
 def _pseudobulks(trial: Trial) -> tuple[pd.DataFrame, pd.DataFrame, str]:
@@ -41,13 +26,9 @@ def _pseudobulks(trial: Trial) -> tuple[pd.DataFrame, pd.DataFrame, str]:
 
 
 def edger(trial: Trial) -> np.ndarray:
-    counts, samples, design = _pseudobulks(trial)
-    with tempfile.TemporaryDirectory() as folder:
-        counts.to_csv(Path(folder, "counts.csv"), index=False)
-        samples.to_csv(Path(folder, "samples.csv"), index=False)
-        Path(folder, "test.R").write_text(_EDGER)
-        output = subprocess.check_output(["Rscript", "test.R", design], cwd=folder, text=True)
-    return np.array(output.split(), float)
+    p = p_values(*_pseudobulks(trial), "pseudobulks")
+    p[~np.isnan(p)] = stats.false_discovery_control(p[~np.isnan(p)])
+    return np.nan_to_num(p, nan=1)
 
 
 def pydeseq2(trial: Trial) -> np.ndarray:

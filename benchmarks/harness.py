@@ -35,20 +35,22 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 def python_for(library: str, args: argparse.Namespace) -> str:
     if library == "jaxscvi":
         return sys.executable
-    python = str(args.peer_env / "bin" / "python")
+    python = str(args.peer_env.absolute() / "bin" / "python")
     if not any(args.peer_env.glob("lib/*/site-packages/scvi")):
         subprocess.run([args.peer_base, "-m", "venv", args.peer_env], check=True)
         subprocess.run([python, "-m", "pip", "install", *PEER], check=True)
     return python
 
 
+def worker_command(args: argparse.Namespace, job: dict) -> list:
+    """What runs `worker.py` on `job`, with the Python that has the job's library."""
+    python = job.get("python") or python_for(job["library"], args)
+    return [python, HERE / "worker.py", json.dumps(job | {"start": time.time()}, default=str)]
+
+
 def run_worker(args: argparse.Namespace, job: dict, environment: dict | None = None) -> Any:
-    """Run `worker.py` on `job`, with the Python that has the job's library."""
-    command = [job.get("python") or python_for(job["library"], args), HERE / "worker.py"]
-    command.append(json.dumps(job | {"start": time.time()}, default=str))
-    done = subprocess.run(
-        command, capture_output=True, text=True, env=os.environ | (environment or {})
-    )
+    variables = os.environ | (environment or {})
+    done = subprocess.run(worker_command(args, job), capture_output=True, text=True, env=variables)
     if done.returncode:
         sys.exit(done.stderr)
     return json.loads(done.stdout.splitlines()[-1])

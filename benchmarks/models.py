@@ -2,7 +2,7 @@
 
     python benchmarks/models.py DATA [--cases ...]
 
-DATA is the folder of docs/reproduction.md. Both libraries run on their defaults, in turns.
+DATA is the folder of docs/benchmarks.md. Both libraries run on their defaults, in turns.
 """
 
 from pathlib import Path

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from importlib.metadata import version
@@ -45,6 +46,23 @@ def make(job: dict, adata: Any, **options: Any) -> Any:
     scvi.settings.seed = job["seed"]
     scvi.model.SCVI.setup_anndata(adata, batch_key=job["batch_key"])
     return scvi.model.SCVI(adata, **options)
+
+
+def trained(job: dict, adata: anndata.AnnData) -> Any:
+    """On all the cells, with the job's "options"; or, if it says "as_published", the paper's."""
+    train = {"train_size": 1.0, "enable_progress_bar": False}
+    if not job.get("as_published"):
+        (model := make(job, adata, **job.get("options", {}))).train(**train)
+        return model
+    import optax
+
+    model = make(job, adata, preset="paper", dropout_rate=0.1, input_dropout_rate=0.0)
+    # The paper's encoder sees plain log counts, and has a network of its own for the library.
+    vae = model.vae.clone(config=replace(model.vae.config, scvi_tools_encoder=True))
+    model = model.from_contents(model.contents._replace(vae=vae), adata)
+    train |= {"n_epochs": 250, "batch_size": 128, "n_epochs_kl_warmup": 100}
+    model.train(**train, optimizer=optax.adam(1e-3, eps=0.01))
+    return model
 
 
 def after_each_epoch(call: Callable[[int], None]) -> Any:
@@ -141,12 +159,7 @@ def harmony(job: dict) -> dict:
 
 def embed(job: dict) -> dict:
     """Train on all the cells and save their embedding; then scANVI's, from a share of labels."""
-    adata, options = (
-        anndata.read_h5ad(job["file"]),
-        {"train_size": 1.0, "enable_progress_bar": False},
-    )
-    model = make(job, adata, **job.get("options", {}))
-    model.train(**options)
+    model = trained(job, adata := anndata.read_h5ad(job["file"]))
     np.save(job["to"], model.get_latent_representation())
     if "scanvi_to" in job:
         is_given = np.load(job["given"])
@@ -238,7 +251,7 @@ def atlas(job: dict) -> dict:
     result["embedding_seconds"] = timed(model.get_latent_representation)
     result |= {"seconds": time.time() - job["start"], "peak_mib": peak_mib()}
     test = anndata.read_h5ad(job["test"])
-    result |= neighbour_scores(model.get_latent_representation(test), test.obs.label.to_numpy())
+    result |= neighbour_scores(model.get_latent_representation(test), test.obs.cell_type.to_numpy())
     draws = {"n_mc_samples": 10} if job["library"] == "jaxscvi" else {}
     return result | {
         "elbo": float(model.get_elbo(test, **draws)),
@@ -251,15 +264,7 @@ def outputs(job: dict) -> dict:
     adata = anndata.read_h5ad(job["file"])
     entries, groups = adata.uns.pop("entries", None), adata.uns.pop("groups", {})
     held = (np.arange(adata.n_obs) % 10 == 0) & (entries is None and not groups)
-    model = make(job, adata[~held].copy(), **job.get("options", {}))
-    options = {"train_size": 1.0, "enable_progress_bar": False} | job.get("train", {})
-    if "adam" in job:
-        import optax
-
-        options["optimizer"] = optax.adam(**job["adam"])
-    model.train(**options)
-
-    ours = job["library"] == "jaxscvi"
+    model, ours = trained(job, adata[~held].copy()), job["library"] == "jaxscvi"
     found = {"z": model.get_latent_representation(adata)}
     found["epochs"] = len(model.history["elbo_train"])
     if entries is not None:

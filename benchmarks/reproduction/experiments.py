@@ -1,75 +1,65 @@
-"""The experiments. Each yields rows of a measure, a method and a value."""
+"""The experiments. Each yields rows of a measure, a method and a value.
 
-import importlib.util
+An arrow in a measure's name points the better way.
+"""
+
 from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
 import pandas as pd
-from embedding_scores import scib
+from embedding_scores import recalls, scib
+from scipy.cluster import hierarchy
 from scipy.spatial.distance import cdist, pdist
 from scipy.stats import spearmanr
 from sklearn.cluster import KMeans
-from sklearn.metrics import balanced_accuracy_score
-from sklearn.neighbors import KNeighborsClassifier, kneighbors_graph
+from sklearn.linear_model import LinearRegression
+from sklearn.neighbors import kneighbors_graph
 
 from jaxscvi import metrics
-from reproduction import baselines
+from reproduction import gene_tests, rivals
 from reproduction.fits import CONTRASTS, Fits
 
 Rows = Iterator[tuple[str, str, float]]
-PAPER_RECIPE = {
-    "options": {"preset": "paper", "dropout_rate": 0.1, "input_dropout_rate": 0.0},
-    "train": {"max_epochs": 250, "batch_size": 128, "n_epochs_kl_warmup": 100},
-    "adam": {"learning_rate": 1e-3, "eps": 0.01},
-}
+COLUMNS = ["measure", "method", "value"]
 VARIANTS = {
-    "default": {},
-    "no library": {"options": {"use_library": False}},
-    "no batch input": {"batch_key": None},
-    "NB": {"options": {"gene_likelihood": "nb"}},
-    **{f"{n} dimensions": {"options": {"n_latent": n}} for n in (5, 10)},
-    "paper's recipe": PAPER_RECIPE,
-    **{f"seed {seed}": {"seed": seed} for seed in range(1, 5)},
+    "The default": {},
+    "No library factor": {"options": {"use_library": False}},
+    "No batch input": {"batch_key": None},
+    "No zero inflation": {"options": {"gene_likelihood": "nb"}},
+    "No contrast": {"options": {"contrast_weight": 0}},
+    "10 dimensions": {"options": {"n_latent": 10}},
+    "The paper preset": {"options": {"preset": "paper"}},
+    **{f"Seed {seed}": {"seed": seed} for seed in (1, 2)},
 }
 
 
 def embeddings(fits: Fits, case: str) -> dict[str, np.ndarray]:
-    adata = fits.case(case)
-    found = {library: fits.model(library, case)["z"] for library in fits.libraries}
-    for method in ("PCA", "FA", *(("ComBat", "Harmony") if "batch" in adata.obs else ())):
-        found[method] = fits.kept(method, case, partial(baselines.embed, method, adata))["z"]
-    return found
+    correcting = rivals.BATCH_CORRECTING if "batch" in fits.case(case).obs else ()
+    methods = fits.chosen(*fits.models, *rivals.EMBEDDING, *correcting)
+    return {method: fits.of(method, case)["z"] for method in methods}
 
 
-def variant(fits: Fits, name: str) -> dict:
-    return fits.model("jaxscvi", "pbmc", "" if name == "default" else name, **VARIANTS[name])
+def depths(fits: Fits, case: str) -> np.ndarray:
+    return np.ravel(fits.case(case).X.sum(axis=1))
 
 
 def imputation(fits: Fits) -> Rows:
-    others = ["PCA", "FA", *(["MAGIC"] if importlib.util.find_spec("magic") else [])]
-    for base in ("cortex", "pbmc3k"):
-        for case in (f"{base}-uniform", f"{base}-binomial"):
-            adata = fits.case(case)
-            truth = adata.uns["entries"]["counts"]
-            results = {library: fits.model(library, case) for library in fits.libraries}
-            results |= {m: fits.kept(m, case, partial(baselines.impute, m, adata)) for m in others}
-            for method, result in results.items():
-                yield (
-                    f"Imputation error ↓, {case}",
-                    method,
-                    np.median(abs(result["imputed"] - truth)),
-                )
-            for library in fits.libraries:
-                low, high = np.quantile(results[library]["samples"], [0.05, 0.95], axis=1)
-                covered = np.mean((low <= truth) & (truth <= high))
-                yield f"True counts in the 90% predictive interval, {case}", library, covered
+    for case in ("cortex-uniform", "cortex-binomial", "pbmc3k-uniform", "pbmc3k-binomial"):
+        truth = fits.case(case).uns["entries"]["counts"]
+        for method in fits.chosen(*fits.models, *rivals.IMPUTING):
+            error = np.median(abs(fits.of(method, case)["imputed"] - truth))
+            yield f"Imputation error ↓, {case}", method, error
+        for method in fits.models:
+            low, high = np.quantile(fits.of(method, case)["samples"], [0.05, 0.95], axis=1)
+            covered = np.mean((low <= truth) & (truth <= high))
+            yield f"True counts in the 90% predictive interval, {case}", method, covered
 
 
 def likelihood(fits: Fits) -> Rows:
     for case in ("cortex", "pbmc", "cbmc", "hemato"):
-        for library in fits.libraries:
-            yield f"Held-out log p(x) ↑, {case}", library, fits.model(library, case)["marginal_ll"]
+        for method in fits.models:
+            yield f"Held-out log p(x) ↑, {case}", method, fits.of(method, case)["marginal_ll"]
 
 
 def clustering(fits: Fits) -> Rows:
@@ -79,12 +69,23 @@ def clustering(fits: Fits) -> Rows:
             yield f"Silhouette ↑, {case}", method, metrics.silhouette(z, labels)
             for name, value in metrics.clustering_scores(z, labels).items():
                 yield f"{name.upper()} ↑, {case}", method, value
+
+
+def cortex_tree(fits: Fits, method: str) -> tuple[pd.DataFrame, np.ndarray]:
+    """The centre of each type, and their average linkage."""
     labels = fits.case("cortex").obs.cell_type.to_numpy()
-    for method, z in embeddings(fits, "cortex").items():
-        centres = pd.DataFrame(z).groupby(labels).mean()
+    centres = pd.DataFrame(fits.of(method, "cortex")["z"]).groupby(labels).mean()
+    return centres, hierarchy.linkage(centres, "average")
+
+
+def cortex_hierarchy(fits: Fits) -> Rows:
+    for method in embeddings(fits, "cortex"):
+        centres, linkage = cortex_tree(fits, method)
         neuron = centres.index.str.contains("pyramidal|neuron", case=False)
+        branches = [set(node.pre_order()) for node in hierarchy.to_tree(linkage, rd=True)[1]]
+        yield "Neurons form one branch, cortex", method, set(np.flatnonzero(neuron)) in branches
         ratio = pdist(centres[neuron]).mean() / cdist(centres[neuron], centres[~neuron]).mean()
-        yield "Distance between neuron types over that to other types ↓, cortex", method, ratio
+        yield "Distance between neurons ↓, cortex", method, ratio
 
 
 def proteins(fits: Fits) -> Rows:
@@ -93,81 +94,72 @@ def proteins(fits: Fits) -> Rows:
     for method, z in embeddings(fits, "cbmc").items():
         yield "Protein enrichment ↑, cbmc", method, metrics.protein_enrichment(z, counts)
         correlation = spearmanr(pdist(z[::8]), pdist(centred[::8])).statistic
-        yield "Correlation with protein distances ↑, cbmc", method, correlation
+        yield "Protein correlation ↑, cbmc", method, correlation
 
 
 def structure(fits: Fits) -> Rows:
+    """Whether a method finds gaps in a continuum, or anything at all in noise."""
     for case, k in (("hemato", 7), ("noise", 3)):
         for method, z in embeddings(fits, case).items():
             found = KMeans(k, n_init=10, random_state=0).fit_predict(z)
             # Neighbours that straddle a cut show that the cut runs through no gap.
             a, b = kneighbors_graph(z, 15).nonzero()
-            yield (
-                f"Neighbours across {k}-means borders ↑, {case}",
-                method,
-                np.mean(found[a] != found[b]),
-            )
+            yield f"Continuity ↑, {case}", method, np.mean(found[a] != found[b])
+    log_depth = np.log(depths(fits, "noise"))
+    for method, z in embeddings(fits, "noise").items():
+        explained = LinearRegression().fit(z, log_depth).score(z, log_depth)
+        yield "Depth explained ↓, noise", method, explained
+        if method in fits.models:
+            yield "Spread of the embedding, noise", method, z.std(axis=0).mean()
 
 
-def noise(fits: Fits) -> Rows:
-    for library in fits.libraries:
-        spread = fits.model(library, "noise")["z"].std(axis=0).mean()
-        yield "Spread of the embedding, against the prior's 1 ↓, noise", library, spread
-
-
-def _recall(z: np.ndarray, labels: pd.Series) -> float:
-    return balanced_accuracy_score(labels, KNeighborsClassifier(15).fit(z, labels).predict(None))
+def _mixing_and_recall(obs: pd.DataFrame, z: np.ndarray) -> dict[str, float]:
+    return {
+        "Batch entropy ↑": metrics.batch_mixing_entropy(z, obs.batch, n_cells=None),
+        "Recall of types ↑": recalls(obs, z)["Recall"],
+    }
 
 
 def integration(fits: Fits) -> Rows:
-    adata, found = fits.case("pbmc"), embeddings(fits, "pbmc")
-    for method, z in found.items():
-        entropy = metrics.batch_mixing_entropy(z, adata.obs.batch, n_cells=None)
-        yield "Entropy of batch mixing ↑, pbmc", method, entropy
-        yield "Recall of types by 15 neighbours ↑, pbmc", method, _recall(z, adata.obs.cell_type)
-        scores = fits.kept(method, "pbmc scib", partial(scib, adata.obs, z, found["PCA"]))
-        for name, value in scores.items():
-            yield f"scib-metrics {name.lower()} ↑, pbmc", method, value
-
-
-def quality(fits: Fits) -> pd.DataFrame:
-    """Each pbmc cell's quality measures, from all of its genes."""
-    whole = fits.case("pbmc_all_genes")
-    totals = np.ravel(whole.X.sum(axis=1))
-    ribosomal = np.ravel(whole[:, whole.var_names.str.match(r"RP[LS]\d")].X.sum(axis=1))
-    return pd.DataFrame({"total counts": totals, "ribosomal share": ribosomal / totals})
+    obs, before = fits.case("pbmc").obs, fits.of("PCA", "pbmc")["z"]
+    for method, z in embeddings(fits, "pbmc").items():
+        scores = fits.kept(method, "pbmc scib", partial(scib, obs, z, before))
+        scores = {f"{name} ↑": value for name, value in scores.items()}
+        for name, value in (_mixing_and_recall(obs, z) | scores).items():
+            yield f"{name}, pbmc", method, value
 
 
 def technical(fits: Fits) -> Rows:
-    totals = np.ravel(fits.case("pbmc").X.sum(axis=1))
-    library = fits.model("jaxscvi", "pbmc")["library"]
-    yield (
-        "Correlation of the latent library with depth, pbmc",
-        "jaxscvi",
-        spearmanr(library, totals)[0],
-    )
-    for method in fits.libraries:
-        result = fits.model(method, "pbmc")
+    """What the library and the two causes of zeros follow."""
+    whole, totals = fits.case("pbmc_all_genes"), depths(fits, "pbmc_all_genes")
+    ribosomal = np.ravel(whole[:, whole.var_names.str.match(r"RP[LS]\d")].X.sum(axis=1))
+    for method in fits.models:
+        result = fits.of(method, "pbmc")
+        if len(result["library"]):
+            correlation = spearmanr(result["library"], depths(fits, "pbmc")).statistic
+            yield "Correlation of the latent library with depth, pbmc", method, correlation
         share = result["gate"].sum() / (result["gate"] + result["sampling"]).sum()
         yield "Share of zeros from the gate, pbmc", method, share
         for cause in ("sampling", "gate"):
-            for name, values in quality(fits).items():
+            for name, values in (("total counts", totals), ("ribosomal share", ribosomal / totals)):
                 correlation = spearmanr(result[cause], values).statistic
                 yield f"Correlation of {cause} zeros with {name}, pbmc", method, correlation
 
 
-def de_scores(fits: Fits) -> pd.DataFrame:
-    """A row per contrast, method and subsample."""
-    adata = fits.case("kang_de")
-    bulk = pd.read_csv(fits.args.data / "bulk_de.csv", index_col=0).loc[adata.var_names]
-    rankings = {
-        (library, mode): {c: fits.model(library, "kang_de")[f"{c} {mode}"] for c in CONTRASTS}
-        for library in fits.libraries
-        for mode in ("vanilla", "change")
-    }
-    for method in ("Wilcoxon", "PyDESeq2"):
-        compute = partial(baselines.rank_genes, method, adata)
-        rankings[method, "change"] = fits.kept(method, "kang_de", compute)
+def _gene_rankings(fits: Fits) -> Iterator[tuple[str, dict]]:
+    """Each test's scores, of shape (subsamples, genes), for each contrast."""
+    modes = {"": "change", ", Bayes factor": "vanilla"}
+    for method in fits.models:
+        for suffix, mode in modes.items():
+            yield method + suffix, {c: fits.of(method, "kang_de")[f"{c} {mode}"] for c in CONTRASTS}
+    for method in fits.chosen(*gene_tests.TESTS):
+        compute = partial(gene_tests.rank_genes, method, fits.case("kang_de"))
+        yield method, fits.kept(method, "kang_de", compute)
+
+
+def differential_expression(fits: Fits) -> Rows:
+    bulk = pd.read_csv(fits.args.data / "bulk_de.csv", index_col=0)
+    bulk = bulk.loc[fits.case("kang_de").var_names]
 
     def score(ranking: dict) -> dict:
         return {
@@ -178,46 +170,51 @@ def de_scores(fits: Fits) -> pd.DataFrame:
             for c in CONTRASTS
         }
 
-    rows = [
-        (contrast, mode, method, *pair)
-        for (method, mode), ranking in rankings.items()
-        for contrast, pairs in fits.kept(method, f"de {mode}", partial(score, ranking)).items()
-        for pair in pairs
-    ]
-    return pd.DataFrame(rows, columns=["contrast", "mode", "method", "AUROC", "IDR"])
-
-
-def differential_expression(fits: Fits) -> Rows:
-    means = de_scores(fits).groupby(["contrast", "mode", "method"], sort=False).mean()
-    for measure in ("AUROC", "IDR"):
-        for (contrast, mode, method), value in means[measure].sort_index().items():
-            yield f"DE {measure} ↑, {' v '.join(CONTRASTS[contrast])}, {mode}", method, value
+    for test, ranking in _gene_rankings(fits):
+        scores = fits.kept(test.split(",")[0], f"{test} against bulk", partial(score, ranking))
+        for contrast, types in CONTRASTS.items():
+            auroc, idr = scores[contrast].mean(axis=0)
+            yield f"AUROC against bulk ↑, {' v '.join(types)}", test, auroc
+            yield f"IDR against bulk, {' v '.join(types)}", test, idr
 
 
 def ablations(fits: Fits) -> Rows:
     obs = fits.case("pbmc").obs
-    for name in VARIANTS:
-        result, row = variant(fits, name), f"Variant: {name}"
-        z = result["z"]
-        yield row, "log p(x) ↑", result["marginal_ll"]
-        yield row, "Silhouette ↑", metrics.silhouette(z, obs.cell_type)
-        yield row, "Recall ↑", _recall(z, obs.cell_type)
-        yield row, "Batch entropy ↑", metrics.batch_mixing_entropy(z, obs.batch, n_cells=None)
-        yield row, "Epochs", result["epochs"]
+    for name, settings in VARIANTS.items():
+        result = fits.of("jaxscvi", "pbmc", name if settings else "", **settings)
+        scores = {"Held-out log p(x) ↑": result["marginal_ll"]}
+        scores["Silhouette ↑"] = metrics.silhouette(result["z"], obs.cell_type)
+        for measure, value in (scores | _mixing_and_recall(obs, result["z"])).items():
+            yield measure, name, value
 
 
-ALL = {
+COMPARISONS = {
     experiment.__name__: experiment
     for experiment in (
         imputation,
         likelihood,
         clustering,
+        cortex_hierarchy,
         proteins,
         structure,
-        noise,
         integration,
         technical,
         differential_expression,
-        ablations,
     )
 }
+
+
+def best_first(scores: pd.DataFrame) -> Iterator[tuple[str, pd.Series]]:
+    """Each measure that has a better way, with its values by method."""
+    for measure, rows in scores[scores.measure.str.contains("[↑↓]")].groupby("measure", sort=False):
+        yield str(measure), rows.set_index("method").value.sort_values(ascending="↓" in measure)
+
+
+def standings(scores: pd.DataFrame) -> pd.DataFrame:
+    """In each measure, jaxscvi's value and place, and the best of the other methods."""
+    rows = {}
+    for measure, values in best_first(scores):
+        others = values[~values.index.str.startswith("jaxscvi")]
+        place = f"{values.index.get_loc('jaxscvi') + 1} of {len(values)}"
+        rows[measure] = (values["jaxscvi"], place, others.iloc[0], others.index[0])
+    return pd.DataFrame.from_dict(rows, "index", columns=["jaxscvi", "Place", "Best other", "By"])

@@ -12,9 +12,16 @@ import numpy as np
 from scipy import sparse
 
 from jaxscvi import metrics
+from reproduction import rivals
 
 CONTRASTS = {"dc_vs_b": ("DC", "B"), "cd8_vs_cd4": ("CD8 T", "CD4 T")}
 N_SUBSAMPLES, SUBSAMPLE_CELLS = 20, 100
+# The forms of scVI, as jobs for `worker.py`.
+MODELS = {
+    "jaxscvi": {"library": "jaxscvi"},
+    "Paper's model": {"library": "jaxscvi", "as_published": True},
+    "scvi-tools": {"library": "scvi"},
+}
 
 
 class Fits:
@@ -22,8 +29,14 @@ class Fits:
 
     def __init__(self, args: argparse.Namespace) -> None:
         self.args, self.folder = args, args.out / "reproduction"
-        self.libraries = ["jaxscvi"] if args.no_peer else ["jaxscvi", "scvi"]
+        self.environments = args.out / "environments"
+        self.models = self.chosen(*MODELS)
         self.case = functools.cache(self._case)
+
+    def chosen(self, *methods: str) -> list[str]:
+        """Those of `methods` that the command line does not leave out."""
+        left_out = [*self.args.without, *(["scvi-tools"] if self.args.no_peer else [])]
+        return [method for method in methods if method not in left_out]
 
     def _case(self, name: str) -> anndata.AnnData:
         base, _, corruption = name.partition("-")
@@ -56,18 +69,20 @@ class Fits:
             np.savez(path, **arrays)
         return dict(np.load(path))
 
-    def model(self, library: str, case: str, variant: str = "", **settings: Any) -> dict[str, Any]:
-        """A library's outputs on a case. `variant` names the `settings` that are not defaults."""
+    def of(self, method: str, case: str, variant: str = "", **settings: Any) -> dict[str, Any]:
+        """A method's outputs on a case. `variant` names the `settings` that are not defaults."""
 
         def compute() -> dict:
             adata = self.case(case)
-            file = harness.write(adata.copy(), self.folder / "cases" / f"{library}-{case}.h5ad")
-            job = {"library": library, "task": "outputs", "file": file, "seed": 0}
+            if method not in MODELS:
+                return rivals.run(method, self.environments, adata)
+            file = harness.write(adata.copy(), self.folder / "cases" / f"{method}-{case}.h5ad")
+            job = MODELS[method] | {"task": "outputs", "file": file, "seed": 0}
             job["batch_key"] = "batch" if "batch" in adata.obs else None
             harness.run_worker(self.args, job | settings)
             return dict(np.load(file.with_suffix(".npz")))
 
-        return self.kept(library, f"{case} {variant}".strip(), compute)
+        return self.kept(method, f"{case} {variant}".strip(), compute)
 
 
 def _subsamples(adata: anndata.AnnData, *types: str) -> np.ndarray:
