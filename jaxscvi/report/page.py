@@ -158,7 +158,11 @@ def _markers(markers: pd.DataFrame) -> list[str]:
     caption = "Genes of {} against the rest.".format
     plots = [_plot(caption(group), pl.volcano, markers, group) for group in list(top)[:3]]
     listed = _definitions({group: ", ".join(genes) or "none" for group, genes in top.items()})
-    return [_section("Marker genes", listed, kind=""), _section("", *plots)]
+    order = (
+        "<p>These raised genes are seen in at least a tenth of the group's cells, and have the "
+        "largest sure fold changes. markers.csv lists every gene, in order of evidence.</p>"
+    )
+    return [_section("Marker genes", order, listed, kind=""), _section("", *plots)]
 
 
 def top_markers(markers: pd.DataFrame, n: int) -> dict[str, list[str]]:
