@@ -5,7 +5,10 @@ theme:
   name: readthedocs
   highlightjs: false  # It would be fetched from elsewhere.
 extra_css: [style.css]
-exclude_docs: templates/
+exclude_docs: |
+  templates/
+  /typeset.py
+hooks: [docs/typeset.py]
 markdown_extensions: [tables, fenced_code, {toc: {permalink: true}}]
 validation: {anchors: warn, omitted_files: warn, unrecognized_links: warn}
 plugins:
@@ -39,11 +42,8 @@ nav:
       - jax.md
       - adding-a-model.md
       - from-scvi-tools.md
-  - Evidence:
-      - embedding.md
-      - performance.md
-      - reproduction.md
   - Reference:
+      - benchmarks.md
       - model.md
       - api.md
       - saved-models.md
