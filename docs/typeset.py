@@ -13,4 +13,5 @@ def _block(match):
 
 def on_page_markdown(markdown, **_):
     markdown = re.sub(r"```math\n(.*?)\n```", _block, markdown, flags=re.DOTALL)
-    return re.sub(r"\$`(.+?)`\$", lambda match: convert(match[1]), markdown)
+    # Without the span, Markdown would take a line that starts with a symbol for a block of HTML.
+    return re.sub(r"\$`(.+?)`\$", lambda match: f"<span>{convert(match[1])}</span>", markdown)
