@@ -25,19 +25,27 @@ def scib(obs: pd.DataFrame, z: np.ndarray, unintegrated: np.ndarray) -> dict[str
     return {name: float(results[name]) for name in ("Bio conservation", "Batch correction")}
 
 
+def _vote(z: np.ndarray, types: np.ndarray, points: np.ndarray | None = None) -> np.ndarray:
+    """The commonest type among the 15 cells of `z` nearest to each point, or else to each cell."""
+    near = NearestNeighbors(n_neighbors=15).fit(z).kneighbors(points)[1]
+    return np.array([np.bincount(row).argmax() for row in types[near]])
+
+
+def recall(obs: pd.DataFrame, z: np.ndarray) -> float:
+    """The mean recall of types by a vote of neighbours."""
+    types = pd.factorize(obs.cell_type)[0]
+    return balanced_accuracy_score(types, _vote(z, types))
+
+
 def recalls(obs: pd.DataFrame, z: np.ndarray) -> dict[str, float]:
-    """The mean recall of types by a vote of 15 neighbours: any, and those in other batches."""
+    """`recall`, and the same with neighbours from other batches only."""
     types, batches = pd.factorize(obs.cell_type)[0], pd.factorize(obs.batch)[0]
-
-    def vote(among: np.ndarray, points: np.ndarray | None = None) -> np.ndarray:
-        near = NearestNeighbors(n_neighbors=15).fit(z[among]).kneighbors(points)[1]
-        return np.array([np.bincount(row).argmax() for row in types[among][near]])
-
     from_others = np.empty_like(types)
     for batch in np.unique(batches):
-        from_others[batches == batch] = vote(batches != batch, z[batches == batch])
+        own = batches == batch
+        from_others[own] = _vote(z[~own], types[~own], z[own])
     is_shared = pd.Series(batches).groupby(types).transform("nunique").to_numpy() > 1
     return {
-        "Recall": balanced_accuracy_score(types, vote(np.arange(len(z)))),
+        "Recall": recall(obs, z),
         "Transfer": balanced_accuracy_score(types[is_shared], from_others[is_shared]),
     }

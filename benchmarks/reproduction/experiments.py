@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 import pandas as pd
-from embedding_scores import recalls, scib
+from embedding_scores import recall, scib
 from scipy.cluster import hierarchy
 from scipy.spatial.distance import cdist, pdist
 from scipy.stats import spearmanr
@@ -116,7 +116,7 @@ def structure(fits: Fits) -> Rows:
 def _mixing_and_recall(obs: pd.DataFrame, z: np.ndarray) -> dict[str, float]:
     return {
         "Batch entropy ↑": metrics.batch_mixing_entropy(z, obs.batch, n_cells=None),
-        "Recall of types ↑": recalls(obs, z)["Recall"],
+        "Recall of types ↑": recall(obs, z),
     }
 
 

@@ -3,7 +3,7 @@
     python rival_worker.py METHOD INPUT.npz OUTPUT.npz
 
 `rivals.py` starts it, in that method's environment. SIMLR's has Python 2, so this file keeps to
-what both versions understand. A method gives an embedding "z", denoised "means", or both.
+what both versions understand. A method gives an embedding "z" or denoised "means".
 """
 
 import sys
